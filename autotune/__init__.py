@@ -1,0 +1,30 @@
+"""A tuner and inference engine for convolutional networks on CPUs.
+
+The names in `__all__` are public. Every module of the package is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from autotune.errors import AutotuneError, AutotuneWarning
+
+if TYPE_CHECKING:
+    from autotune.plan import Plan
+    from autotune.session import Session
+    from autotune.tuning.api import tune
+
+__version__ = "0.1.0"
+__all__ = ["AutotuneError", "AutotuneWarning", "Plan", "Session", "__version__", "tune"]
+
+# Imported on first use: running a plan must not load the tuner, and `--help` must load neither.
+_HOMES = {"Plan": "autotune.plan", "Session": "autotune.session", "tune": "autotune.tuning.api"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

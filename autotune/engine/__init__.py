@@ -1,0 +1,1 @@
+"""Buffers, threads, and the program of steps that runs a graph."""

@@ -1,0 +1,26 @@
+"""What users see when something is wrong."""
+
+import sys
+import warnings
+from pathlib import Path
+
+
+class AutotuneError(Exception):
+    """Any error that a user can cause. The message names the thing, the cause and the way out."""
+
+
+class AutotuneWarning(UserWarning):
+    """The work goes on, but not quite as asked: for example, a plan does not fit the model."""
+
+
+def printable(text: object) -> str:
+    """`text` on one line with its control characters escaped, so a name from a file cannot drive a terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller outside the package, so that the warning points at the user's own line."""
+    package, frame, level = Path(__file__).parent, sys._getframe(), 1
+    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), AutotuneWarning, stacklevel=level)

@@ -1,0 +1,27 @@
+"""Where the package's data and the user's files live."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+_APPLICATION = "conv-autotune"
+
+
+def shipped(name: str) -> Path:
+    """A data folder: inside the package once installed, beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def default_database() -> Path:
+    return (_home() or platformdirs.user_data_path(_APPLICATION)) / "tuning.db"
+
+
+def code_cache() -> Path:
+    return (_home() or platformdirs.user_cache_path(_APPLICATION)) / "code"
+
+
+def _home() -> Path | None:
+    home = os.environ.get("AUTOTUNE_HOME")
+    return Path(home).expanduser() if home else None

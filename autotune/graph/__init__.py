@@ -1,0 +1,1 @@
+"""From an ONNX model to a graph of fused, channels-last operations."""

@@ -1,0 +1,1 @@
+"""Vectors and loops as Python, compiled by LLVM."""

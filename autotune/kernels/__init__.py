@@ -1,0 +1,1 @@
+"""Code generators: one register tile, the convolution algorithms, and the other compiled operators."""

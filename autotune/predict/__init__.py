@@ -1,0 +1,1 @@
+"""Search spaces, default choices, and the features that the cost model reads."""

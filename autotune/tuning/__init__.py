@@ -1,0 +1,1 @@
+"""Measure, search, train and select."""
