@@ -1,0 +1,34 @@
+"""The built-in networks: torchvision's architectures, under torchvision's parameter names."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from autotune.errors import AutotuneError
+
+if TYPE_CHECKING:
+    import onnx
+
+    from autotune.graph.networks.parameters import Source
+
+# Each network is the function of that name in its family's module, imported late so that `--help` can list them.
+_FAMILIES = {
+    "resnet50": "resnet",
+    "resnet18": "resnet",
+    "vgg16": "vgg",
+    "googlenet": "googlenet",
+    "mobilenet_v2": "mobilenet",
+}
+NAMES = tuple(_FAMILIES)
+
+
+def build(name: str, source: "Source | None" = None) -> "onnx.ModelProto":
+    """The network `name`, with its parameters from `source`. Without one they are seeded, not trained."""
+    if name not in NAMES:
+        raise AutotuneError(f"there is no built-in network {name!r}: choose from {', '.join(NAMES)}")
+
+    from autotune.graph.networks.builder import Builder
+    from autotune.graph.networks.parameters import seeded
+
+    network = getattr(import_module(f"{__name__}.{_FAMILIES[name]}"), name)
+    net = Builder(name, seeded if source is None else source)
+    return net.finish(network(net, net.image()))

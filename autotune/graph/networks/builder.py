@@ -1,0 +1,135 @@
+"""Layers as method calls that write an ONNX model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper
+
+from autotune.graph.networks.parameters import Parameter, Role, Source
+
+OPSET = 17
+IR_VERSION = 8  # The oldest that has this opset; onnx's default may be newer than a runtime reads.
+IMAGE_SIZE = 224
+CLASSES = 1000
+RELU_GAIN = math.sqrt(2)  # Makes up for the half of the mean square that a ReLU removes.
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in the graph, named after the node that makes it."""
+
+    name: str
+    channels: int
+
+
+class Builder:
+    """A model under construction. A layer's `name` is its module's path in torchvision, and prefixes its parameters."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        self._source = source
+        # Filled in place, since `helper.make_graph` and `helper.make_model` would each copy every weight.
+        self._model = onnx.ModelProto(
+            ir_version=IR_VERSION, opset_import=[helper.make_opsetid("", OPSET)], producer_name="conv-autotune"
+        )
+        self._graph = self._model.graph
+        self._graph.name = name
+
+    def image(self) -> Value:
+        self._graph.input.append(_batch_of("input", 3, IMAGE_SIZE, IMAGE_SIZE))
+        return Value("input", 3)
+
+    def finish(self, scores: Value) -> onnx.ModelProto:
+        [last] = (node for node in self._graph.node if node.name == scores.name)
+        last.output[0] = "output"
+        self._graph.output.append(_batch_of("output", scores.channels))
+        return self._model
+
+    def conv(
+        self,
+        name: str,
+        x: Value,
+        channels: int,
+        kernel: int,
+        *,
+        stride: int = 1,
+        groups: int = 1,
+        bias: bool = False,
+        gain: float = RELU_GAIN,
+    ) -> Value:
+        """A square convolution, padded so that only its stride shrinks the image."""
+        shape = (channels, x.channels // groups, kernel, kernel)
+        inputs = [x.name, self._parameter(f"{name}.weight", shape, Role.CONV_WEIGHT, gain)]
+        if bias:
+            inputs.append(self._parameter(f"{name}.bias", (channels,), Role.BIAS))
+        return self._node("Conv", name, inputs, channels, group=groups, **_window(kernel, stride, kernel // 2))
+
+    def batch_norm(self, name: str, x: Value, *, epsilon: float = 1e-5) -> Value:
+        roles = {
+            "weight": Role.NORM_SCALE,
+            "bias": Role.NORM_SHIFT,
+            "running_mean": Role.NORM_MEAN,
+            "running_var": Role.NORM_VARIANCE,
+        }
+        parameters = [self._parameter(f"{name}.{field}", (x.channels,), role) for field, role in roles.items()]
+        return self._node("BatchNormalization", name, [x.name, *parameters], x.channels, epsilon=epsilon)
+
+    def linear(self, name: str, x: Value, channels: int, *, gain: float = 1.0) -> Value:
+        weight = self._parameter(f"{name}.weight", (channels, x.channels), Role.LINEAR_WEIGHT, gain)
+        bias = self._parameter(f"{name}.bias", (channels,), Role.BIAS)
+        return self._node("Gemm", name, [x.name, weight, bias], channels, alpha=1.0, beta=1.0, transB=1)
+
+    def relu(self, name: str, x: Value) -> Value:
+        return self._node("Relu", name, [x.name], x.channels)
+
+    def relu6(self, name: str, x: Value) -> Value:
+        # Constant nodes leave the initializers to be the network's parameters and nothing else.
+        bounds = [
+            self._node("Constant", f"{name}.{end}", [], 1, value=helper.make_tensor("", TensorProto.FLOAT, [], [bound]))
+            for end, bound in (("min", 0.0), ("max", 6.0))
+        ]
+        return self._node("Clip", name, [x.name, *(bound.name for bound in bounds)], x.channels)
+
+    def add(self, name: str, x: Value, y: Value) -> Value:
+        return self._node("Add", name, [x.name, y.name], x.channels)
+
+    def concat(self, name: str, parts: Sequence[Value]) -> Value:
+        return self._node("Concat", name, [x.name for x in parts], sum(x.channels for x in parts), axis=1)
+
+    def max_pool(self, name: str, x: Value, kernel: int, *, stride: int, pad: int = 0, ceil: bool = False) -> Value:
+        return self._node("MaxPool", name, [x.name], x.channels, ceil_mode=int(ceil), **_window(kernel, stride, pad))
+
+    def average_pool(self, name: str, x: Value, kernel: int) -> Value:
+        return self._node("AveragePool", name, [x.name], x.channels, kernel_shape=[kernel] * 2, strides=[kernel] * 2)
+
+    def global_average_pool(self, name: str, x: Value) -> Value:
+        return self._node("GlobalAveragePool", name, [x.name], x.channels)
+
+    def flatten(self, name: str, x: Value, *, pixels: int = 1) -> Value:
+        return self._node("Flatten", name, [x.name], x.channels * pixels, axis=1)
+
+    def _node(self, operator: str, name: str, inputs: Sequence[str], channels: int, **attributes: Any) -> Value:
+        self._graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return Value(name, channels)
+
+    def _parameter(self, name: str, shape: tuple[int, ...], role: Role, gain: float = 1.0) -> str:
+        # The array is freed before protobuf copies the bytes, so VGG's largest tensor is never held three times.
+        data = _raw(self._source(Parameter(name, shape, role, gain)))
+        self._graph.initializer.add(name=name, dims=shape, data_type=TensorProto.FLOAT).raw_data = data
+        return name
+
+
+def _raw(values: NDArray[np.float32]) -> bytes:
+    return values.astype("<f4", copy=False).tobytes()
+
+
+def _window(kernel: int, stride: int, pad: int) -> dict[str, list[int]]:
+    return {"kernel_shape": [kernel] * 2, "strides": [stride] * 2, "pads": [pad] * 4, "dilations": [1, 1]}
+
+
+def _batch_of(name: str, *shape: int) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", *shape])
