@@ -1,0 +1,1 @@
+"""Single ONNX nodes, evaluated with NumPy."""

@@ -1,0 +1,111 @@
+"""The geometry of sliding windows, shared by the compiled and the NumPy convolutions and pools."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import AutotuneError
+
+
+@dataclass(frozen=True)
+class Window:
+    """One number per spatial axis in each field."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads_begin: tuple[int, ...]
+    pads_end: tuple[int, ...]
+    out: tuple[int, ...]
+
+
+def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]) -> Window:
+    """The window of a Conv or a pool over an input of these spatial `sizes`.
+
+    Output `o` reads input `o * stride - pad_begin + tap * dilation`. Pads are never negative. A pool's last window
+    may overhang `pads_end`, and AveragePool never counts the overhang, even with `count_include_pad`.
+    """
+    kernel, strides, dilations, pads, auto_pad = _parse(attributes, sizes, kernel)
+    axes = []
+    for axis, size in enumerate(map(int, sizes)):
+        stride, extent = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
+        begin, end = pads[axis], pads[axis + len(sizes)]
+        if auto_pad.startswith("SAME"):
+            begin, end = _share((-(-size // stride) - 1) * stride + extent - size, auto_pad)
+        room = size + begin + end - extent
+        if attributes.get("ceil_mode", 0):
+            out = -(-room // stride) + 1
+            if (out - 1) * stride >= size + begin:  # That window would see only padding.
+                out -= 1
+        else:
+            out = room // stride + 1
+        if out < 1:
+            raise AutotuneError(
+                f"the window spans {extent} elements on spatial axis {axis}, but the padded input has only "
+                f"{size + begin + end}: use a larger input"
+            )
+        axes.append((begin, end, out))
+    return Window(kernel, strides, dilations, *zip(*axes, strict=True))
+
+
+def transposed_window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]) -> Window:
+    """The window of a ConvTranspose over an input of these spatial `sizes`.
+
+    Input `i` adds to output `i * stride - pad_begin + tap * dilation`. `output_padding` is folded into `pads_end`,
+    so `out = (size - 1) * stride + extent - pad_begin - pad_end`. Only `pads_end` can be negative: the outputs that
+    this appends hold the bias alone.
+    """
+    kernel, strides, dilations, pads, auto_pad = _parse(attributes, sizes, kernel)
+    rank = len(sizes)
+    extra = _integers("output_padding", attributes.get("output_padding") or [0] * rank, rank, least=0)
+    wanted = attributes.get("output_shape")
+    if wanted:
+        wanted = _integers("output_shape", wanted[2:] if len(wanted) == rank + 2 else wanted, rank, least=1)
+    axes = []
+    for axis, size in enumerate(map(int, sizes)):
+        full = (size - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1
+        begin, end = pads[axis], pads[axis + rank]
+        if wanted or auto_pad.startswith("SAME"):
+            begin, end = _share(full + extra[axis] - (wanted[axis] if wanted else size * strides[axis]), auto_pad)
+        out = wanted[axis] if wanted else full + extra[axis] - begin - end
+        if out < 1:
+            raise AutotuneError(f"the pads leave no output on spatial axis {axis}: use a larger input")
+        axes.append((begin, full - begin - out, out))
+    return Window(kernel, strides, dilations, *zip(*axes, strict=True))
+
+
+def _share(total: int, auto_pad: str) -> tuple[int, int]:
+    """Padding for the two ends of an axis. Only SAME_UPPER puts the odd element last."""
+    total = max(total, 0)
+    begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return begin, total - begin
+
+
+def _parse(
+    attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...], str]:
+    rank = len(sizes)
+    if rank == 0:
+        raise AutotuneError("the input has no spatial axis: it needs a batch, channels and at least one more axis")
+    kernel = _integers("the kernel", kernel, rank, least=1)
+    declared = tuple(attributes.get("kernel_shape") or kernel)
+    if declared != kernel:
+        raise AutotuneError(f"kernel_shape is {declared}, but the weights' kernel is {kernel}")
+    auto_pad = attributes.get("auto_pad") or "NOTSET"
+    if auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise AutotuneError(f"auto_pad is {auto_pad!r}, but must be NOTSET, VALID, SAME_UPPER or SAME_LOWER")
+    pads = attributes.get("pads") if auto_pad == "NOTSET" else None
+    return (
+        kernel,
+        _integers("strides", attributes.get("strides") or [1] * rank, rank, least=1),
+        _integers("dilations", attributes.get("dilations") or [1] * rank, rank, least=1),
+        _integers("pads", pads or [0] * 2 * rank, 2 * rank, least=0),
+        auto_pad,
+    )
+
+
+def _integers(name: str, values: Sequence[int], count: int, least: int) -> tuple[int, ...]:
+    numbers = tuple(map(int, values))
+    if len(numbers) != count or min(numbers) < least:
+        raise AutotuneError(f"{name} is {numbers}, but this input needs {count} numbers, each at least {least}")
+    return numbers
