@@ -1,0 +1,174 @@
+"""Reading files that people edit, and writing files that must never be left half written.
+
+`what` is the file's role as an error message calls it, such as "plan".
+"""
+
+import codecs
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from autotune.errors import AutotuneError
+
+StrPath = str | os.PathLike[str]
+
+_MAX_TEXT_MB = 64
+_MAX_LINKS = 40
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+# With no mark, a wide encoding shows in where an ASCII first character has its zero bytes.
+_ZEROS = (
+    (rb"[^\0]\0\0\0", "utf-32-le"),
+    (rb"\0\0\0[^\0]", "utf-32-be"),
+    (rb"[^\0]\0", "utf-16-le"),
+    (rb"\0[^\0]", "utf-16-be"),
+)
+_BINARY = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+def read_text(path: StrPath, what: str) -> str:
+    """The file's text with `\\n` line ends, in whichever encoding an editor or a spreadsheet saved it."""
+    name = describe(path, what)
+    try:
+        with open(path, "rb") as file:
+            data = file.read((_MAX_TEXT_MB << 20) + 1)
+    except FileNotFoundError:
+        raise AutotuneError(f"{name} does not exist: check the path") from None
+    except IsADirectoryError:
+        raise AutotuneError(f"{name} is a folder: give the path of a file") from None
+    except OSError as error:
+        raise AutotuneError(f"{name} cannot be read ({error.strerror}): check the path and its permissions") from None
+    if len(data) > _MAX_TEXT_MB << 20:
+        raise AutotuneError(f"{name} is larger than the limit of {_MAX_TEXT_MB} MB: check that it is the right file")
+    for encoding in _likely_encodings(data):
+        with suppress(UnicodeDecodeError):
+            # DOS tools end a file with Ctrl-Z.
+            text = data.decode(encoding).lstrip("\ufeff").removesuffix("\x1a")
+            if not _BINARY.search(text):
+                return text.replace("\r\n", "\n").replace("\r", "\n")
+    raise AutotuneError(f"{name} is not a text file: check that it is the right file, and save it as UTF-8")
+
+
+def check_writable(path: StrPath, what: str) -> None:
+    """Raise now what `write_atomically` would raise later, and leave everything as it is."""
+    with _writing(path, what):
+        if (descriptor := _named_descriptor(path)) is not None:
+            os.write(descriptor, b"")
+        elif _is_replaceable(_existing(path)):
+            with _temporary_beside(Path(os.path.realpath(path))):
+                pass
+
+
+def write_atomically(path: StrPath, data: bytes, what: str) -> None:
+    """Whatever stops the process, a regular file holds either all of its old content or all of `data`."""
+    with _writing(path, what):
+        if (descriptor := _named_descriptor(path)) is not None:
+            with open(descriptor, "wb", closefd=False) as stream:
+                stream.write(data)
+        elif _is_replaceable(old := _existing(path)):
+            _replace(Path(os.path.realpath(path)), data, old)
+        else:
+            Path(path).write_bytes(data)
+
+
+def describe(path: StrPath, what: str) -> str:
+    """How a message about this file starts. Raises if `path` cannot name a file at all."""
+    if not isinstance(path, str | os.PathLike):
+        raise AutotuneError(f"{what} must be given as a path, not as {type(path).__name__}")
+    text = os.fspath(path)
+    if not text or "\0" in text:
+        raise AutotuneError(f"{what} {text!r} is not a file name: give the path of a file")
+    return f"{what} {text!r}"
+
+
+def _likely_encodings(data: bytes) -> list[str]:
+    marked = [encoding for mark, encoding in _MARKS if data.startswith(mark)]
+    wide = [encoding for zeros, encoding in _ZEROS if re.match(zeros, data)]
+    return (marked or wide)[:1] or ["utf-8", "cp1252"]
+
+
+@contextmanager
+def _writing(path: StrPath, what: str) -> Iterator[None]:
+    name = describe(path, what)
+    try:
+        yield
+    except IsADirectoryError:
+        raise AutotuneError(f"{name} names a folder: give the path of a file") from None
+    except FileNotFoundError:
+        raise AutotuneError(f"{name} cannot be written: its folder does not exist, so create it first") from None
+    except OSError as error:
+        way_out = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "choose another path"
+        raise AutotuneError(f"{name} cannot be written ({error.strerror}): {way_out}") from None
+
+
+def _named_descriptor(path: StrPath) -> int | None:
+    """The descriptor behind a path like /dev/stdout. If it leads to a file, replacing that would cut off the rest."""
+    link, descriptors = Path(path), os.path.realpath("/dev/fd")
+    for _ in range(_MAX_LINKS):
+        if re.fullmatch("[0-9]{1,9}", link.name) and os.path.realpath(link.parent) == descriptors:
+            return int(link.name)
+        if not link.is_symlink():
+            break
+        link = link.parent / link.readlink()
+    return None
+
+
+def _existing(path: StrPath) -> os.stat_result | None:
+    """The status of what is about to be overwritten, if there is anything. Raises if it must not be."""
+    if os.path.isdir(path) or os.path.basename(path) in ("", ".", ".."):
+        raise IsADirectoryError
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    # A rename needs only the folder's permission, so it would go through a file that its owner protected.
+    if not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, "it is read-only")
+    return status
+
+
+def _is_replaceable(old: os.stat_result | None) -> bool:
+    return old is None or stat.S_ISREG(old.st_mode)
+
+
+@contextmanager
+def _temporary_beside(target: Path) -> Iterator[Path]:
+    # Not `tempfile`, whose files are private whatever the umask says.
+    temporary = target.with_name(f".autotune-{os.urandom(8).hex()}.tmp")
+    try:
+        temporary.touch(exist_ok=False)
+        yield temporary
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _replace(target: Path, data: bytes, old: os.stat_result | None) -> None:
+    with _temporary_beside(target) as temporary:
+        with temporary.open("wb") as file:
+            if old:
+                # Only root may give a file away, and some file systems have neither owners nor modes.
+                with suppress(OSError):
+                    os.chown(temporary, old.st_uid, old.st_gid)
+                with suppress(OSError):
+                    temporary.chmod(old.st_mode & 0o777)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        try:
+            temporary.replace(target)
+        except OSError as error:
+            # A file mounted into a container, or another user's in a sticky folder, can be written but not replaced.
+            if error.errno not in (errno.EBUSY, errno.EPERM):
+                raise
+            target.write_bytes(data)

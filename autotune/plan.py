@@ -1,0 +1,197 @@
+"""A tuned network's choices, and the JSON file that keeps them (docs/plan-format.md)."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import get_args
+
+from autotune._document import Fields, dumps, is_integer
+from autotune.errors import AutotuneError
+from autotune.files import StrPath, describe, read_text, write_atomically
+from autotune.machine import Machine
+from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class PlanLayer:
+    """How one convolution runs. Whether the algorithm and its parameters suit the shape is for the kernels to say."""
+
+    name: str  # need not be unique
+    shape: ConvShape
+    residual: bool
+    activation: Activation
+    algorithm: str
+    params: Params = field(hash=False)
+    threads: int
+    time_ms: float | None
+    energy_mj: float | None
+    energy_source: str | None
+    runner_up: str | None = None  # the next best algorithm
+    margin: float | None = None  # how much more the runner-up costs: 0.25 is 25%
+    group: int | None = None  # entries that run fused share it; each carries the group's time, which counts once
+
+    @property
+    def config(self) -> Config:
+        return Config.of(self.algorithm, self.params, self.threads)
+
+
+@dataclass(frozen=True)
+class TunedSize:
+    """One tuned set of input shapes, with the whole network's figures."""
+
+    inputs: Mapping[str, tuple[int, ...]] = field(hash=False)
+    time_ms: float | None
+    default_time_ms: float | None  # with no plan
+    energy_mj: float | None
+    energy_source: str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choice for each convolution of a network on one kind of CPU. It is tied to shapes, not to weights."""
+
+    machine: Machine
+    layers: tuple[PlanLayer, ...]
+    model: str = ""  # a label
+    objective: str = "time"
+    threads: int = 1  # the most that a layer was allowed
+    sizes: tuple[TunedSize, ...] = ()
+
+    def save(self, path: StrPath) -> None:
+        """Write the plan as JSON, with figures rounded to 4 significant digits. A failure keeps the old file."""
+        text = dumps(_plan_document(self)) + "\n"
+        # A good file must never give way to one that does not load.
+        _read_plan(Fields.parse(text, f"{describe(path, 'plan')} was not saved"))
+        # A name from a file system can hold lone surrogates, which this turns into JSON's own escapes.
+        write_atomically(path, text.encode(errors="backslashreplace"), "plan")
+
+    @staticmethod
+    def load(path: StrPath) -> "Plan":
+        """Read a plan that this or any earlier version saved."""
+        return _read_plan(Fields.parse(read_text(path, "plan"), describe(path, "plan")))
+
+
+def _plan_document(plan: Plan) -> dict[str, object]:
+    return {
+        "format_version": _FORMAT_VERSION,
+        "model": plan.model,
+        "objective": plan.objective,
+        "threads": plan.threads,
+        "machine": asdict(plan.machine),
+        "sizes": [_size_document(size) for size in plan.sizes],
+        "layers": [_layer_document(layer) for layer in plan.layers],
+    }
+
+
+def _size_document(size: TunedSize) -> dict[str, object]:
+    return {
+        "inputs": dict(size.inputs),
+        "time_ms": _rounded(size.time_ms),
+        "default_time_ms": _rounded(size.default_time_ms),
+        "energy_mj": _rounded(size.energy_mj),
+        "energy_source": size.energy_source,
+    }
+
+
+def _layer_document(layer: PlanLayer) -> dict[str, object]:
+    extras = {"runner_up": layer.runner_up, "margin": _rounded(layer.margin), "group": layer.group}
+    return {
+        "name": layer.name,
+        "shape": str(layer.shape),
+        "residual": layer.residual,
+        "activation": layer.activation,
+        "algorithm": layer.algorithm,
+        "params": layer.config.params,
+        "threads": layer.threads,
+        "time_ms": _rounded(layer.time_ms),
+        "energy_mj": _rounded(layer.energy_mj),
+        "energy_source": layer.energy_source,
+        **{key: value for key, value in extras.items() if value is not None},
+    }
+
+
+def _rounded(figure: float | None) -> float | None:
+    return None if figure is None else float(f"{figure:.4g}")
+
+
+def _read_plan(plan: Fields) -> Plan:
+    if not plan.has("format_version"):
+        raise AutotuneError(f'{plan.place} has no "format_version": check that it is a plan from tune-network')
+    if (version := plan.integer("format_version", 1)) > _FORMAT_VERSION:
+        raise AutotuneError(
+            f"{plan.place} has format version {version}, but this release reads up to {_FORMAT_VERSION}: "
+            "upgrade conv-autotune"
+        )
+    layers = tuple(map(_read_layer, plan.records("layers", "layer")))
+    most_threads = max((layer.threads for layer in layers), default=1)
+    return Plan(
+        machine=_read_machine(plan.record("machine")),
+        layers=layers,
+        model=plan.optional(plan.text, "model") or "",
+        objective=plan.optional(plan.text, "objective") or "time",
+        threads=plan.optional(plan.integer, "threads", 1, MAX_THREADS) or most_threads,
+        sizes=tuple(map(_read_size, plan.optional(plan.records, "sizes", "size") or ())),
+    )
+
+
+def _read_machine(machine: Fields) -> Machine:
+    return Machine(
+        cpu=machine.text("cpu"),
+        microarchitecture=machine.text("microarchitecture"),
+        isa=machine.text("isa"),
+        features=tuple(sorted(machine.items("features", "names in quotes", lambda name: isinstance(name, str)))),
+        l1_kb=machine.integer("l1_kb", 0),
+        l2_kb=machine.integer("l2_kb", 0),
+        l3_kb=machine.integer("l3_kb", 0),
+        cores=machine.integer("cores", 1),
+    )
+
+
+def _read_size(size: Fields) -> TunedSize:
+    inputs = size.record("inputs")
+    return TunedSize(
+        inputs={
+            name: inputs.items(name, "whole numbers of at least 0", lambda length: is_integer(length, 0))
+            for name in inputs.names()
+        },
+        time_ms=size.optional(size.number, "time_ms"),
+        default_time_ms=size.optional(size.number, "default_time_ms"),
+        energy_mj=size.optional(size.number, "energy_mj"),
+        energy_source=size.optional(size.text, "energy_source"),
+    )
+
+
+def _read_layer(layer: Fields) -> PlanLayer:
+    return PlanLayer(
+        name=layer.text("name"),
+        shape=_read_shape(layer),
+        residual=layer.has("residual") and layer.choice("residual", (True, False)),
+        activation=layer.choice("activation", get_args(Activation)) if layer.has("activation") else "clamp",
+        algorithm=layer.text("algorithm"),
+        params=_read_params(layer.record("params")) if layer.has("params") else {},
+        threads=layer.integer("threads", 1, MAX_THREADS),
+        time_ms=layer.optional(layer.number, "time_ms"),
+        energy_mj=layer.optional(layer.number, "energy_mj"),
+        energy_source=layer.optional(layer.text, "energy_source"),
+        runner_up=layer.optional(layer.text, "runner_up"),
+        # Within the noise, the runner-up can be the one that measured cheaper.
+        margin=layer.optional(layer.number, "margin", -1),
+        group=layer.optional(layer.integer, "group", 0),
+    )
+
+
+def _read_shape(layer: Fields) -> ConvShape:
+    text = " ".join(layer.text("shape").split())
+    try:
+        # No valid shape is this long, and the error quotes its text.
+        return ConvShape.parse(text[:300])
+    except AutotuneError as error:
+        raise AutotuneError(f'{layer.place}: "shape" is wrong: {error}') from None
+
+
+def _read_params(params: Fields) -> Params:
+    return {
+        name: params.get(name, "a whole number or text", lambda value: is_integer(value) or isinstance(value, str))
+        for name in params.names()
+    }
