@@ -1,1 +1,6 @@
-"""The tuning database."""
+"""The database of measurements (docs/database.md)."""
+
+from autotune.store.reader import query
+from autotune.store.writer import Store
+
+__all__ = ["Store", "query"]

@@ -1,0 +1,114 @@
+"""The shared values as rows of the private tables, and back."""
+
+import json
+import math
+import operator
+import sqlite3
+import uuid
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Any, get_args, get_type_hints
+
+from autotune.errors import AutotuneError
+from autotune.machine import Machine
+from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Problem, Trial
+
+Columns = dict[str, object]
+
+_FIGURES = ("time_ms", "spread", "reference_ms", "reference_usual_ms", "energy_mj")
+_STATUSES = get_args(get_type_hints(Trial)["status"])
+
+
+def machine_columns(machine: Machine) -> Columns:
+    return {**asdict(machine), "fingerprint": machine.fingerprint, "features": json.dumps(machine.features)}
+
+
+def problem_columns(problem: Problem) -> Columns:
+    return {
+        "shape": problem.shape_text,
+        "residual": bool(problem.residual),
+        "activation": problem.activation,
+        "chain_length": len(problem.chain),
+        "flops": problem.flops,
+        **asdict(problem.shape),
+        "out_height": problem.shape.out_height,
+        "out_width": problem.shape.out_width,
+    }
+
+
+def trial_columns(trial: Trial) -> Columns:
+    # Numbers are converted because SQLite would take NumPy's for blobs.
+    return {
+        "uid": uuid.uuid4().hex,
+        "algorithm": trial.config.algorithm,
+        "params": json.dumps(trial.config.params, sort_keys=True, default=operator.index),
+        "threads": int(trial.config.threads),
+        "generator": int(trial.generator),
+        "status": trial.status,
+        "detail": trial.detail,
+        "samples": int(trial.samples),
+        "energy_source": trial.energy_source,
+        **{name: None if (figure := getattr(trial, name)) is None else float(figure) for name in _FIGURES},
+    }
+
+
+def parse(row: sqlite3.Row) -> tuple[Machine, Trial] | None:
+    """A trial joined to its machine and problem, or None if another program has left something else there."""
+    try:
+        return _machine(row), _trial(row)
+    except (AutotuneError, ValueError, RecursionError):
+        return None
+
+
+def _machine(row: sqlite3.Row) -> Machine:
+    return Machine(
+        cpu=_typed(row["cpu"], str),
+        microarchitecture=_typed(row["microarchitecture"], str),
+        isa=_typed(row["isa"], str),
+        features=_features(_typed(row["features"], str)),
+        **{name: _typed(row[name], int) for name in ("l1_kb", "l2_kb", "l3_kb", "cores")},
+    )
+
+
+def _trial(row: sqlite3.Row) -> Trial:
+    figures = {name: _typed(row[name], float, type(None)) for name in _FIGURES}
+    if not all(figure is None or 0 <= figure < math.inf for figure in figures.values()):
+        raise ValueError("a figure is out of range")
+    if row["status"] not in _STATUSES or (row["status"] == "ok" and not row["time_ms"]):
+        raise ValueError("the status is unknown, or needs a time")
+    if not 1 <= _typed(row["threads"], int) <= MAX_THREADS:
+        raise ValueError("the thread count is out of range")
+    return Trial(
+        problem=_problem(_typed(row["shape"], str), row["residual"], row["activation"]),
+        config=Config(_typed(row["algorithm"], str), _knobs(_typed(row["params"], str)), row["threads"]),
+        generator=_typed(row["generator"], int),
+        status=row["status"],
+        detail=_typed(row["detail"], str),
+        samples=_typed(row["samples"], int),
+        energy_source=_typed(row["energy_source"], str, type(None)),
+        **figures,
+    )
+
+
+# Thousands of rows share each of the values below, and parsing them is most of the time that a load takes.
+@lru_cache(maxsize=64)
+def _features(text: str) -> tuple[str, ...]:
+    return tuple(_typed(feature, str) for feature in _typed(json.loads(text), list))
+
+
+@lru_cache(maxsize=4096)
+def _knobs(text: str) -> tuple[tuple[str, int | str], ...]:
+    return tuple(sorted((name, _typed(value, int, str)) for name, value in _typed(json.loads(text), dict).items()))
+
+
+@lru_cache(maxsize=4096)
+def _problem(shape: str, residual: int, activation: Activation) -> Problem:
+    if residual not in (0, 1) or activation not in get_args(Activation):
+        raise ValueError("the residual or the activation is unknown")
+    return Problem(tuple(map(ConvShape.parse, shape.split(" | "))), bool(residual), activation)
+
+
+def _typed(value: object, *types: type) -> Any:
+    if type(value) not in types:
+        raise ValueError("a value has the wrong type")
+    return value
