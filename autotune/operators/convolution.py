@@ -1,0 +1,126 @@
+"""Convolutions and pools of any rank."""
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from autotune.operators.node import Array, Kernel, Node, arithmetic, per_channel, widen
+from autotune.operators.reductions import lowest
+from autotune.operators.windows import Window, transposed_window, window
+
+_PATCH_ELEMENTS = 1 << 20  # Patches are lowered a few rows at a time, to bound their memory.
+
+
+def _patches(x: Array, w: Window, fill: Any) -> Array:
+    """A view of shape (batch, channels, *out, *kernel) onto the padded input."""
+    extents = [(k - 1) * d + 1 for k, d in zip(w.kernel, w.dilations, strict=True)]
+    pads = [
+        (begin, max((out - 1) * stride + extent - begin - size, 0))
+        for begin, out, stride, extent, size in zip(w.pads_begin, w.out, w.strides, extents, x.shape[2:], strict=True)
+    ]
+    if any(map(any, pads)):
+        x = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
+    views = sliding_window_view(x, tuple(extents), tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    positions = (slice(0, out * stride, stride) for out, stride in zip(w.out, w.strides, strict=True))
+    return np.asarray(views[(..., *positions, *(slice(None, None, d) for d in w.dilations))])
+
+
+def _taps(x: Array, w: Window, fill: Any) -> Iterator[Array]:
+    """For each tap of the kernel, the input that it reads at every output position."""
+    patches = _patches(x, w, fill)
+    return (patches[(..., *tap)] for tap in np.ndindex(w.kernel))
+
+
+def _biased(y: Array, bias: Array | None) -> Array:
+    if bias is not None and bias.shape != y.shape[1:2]:
+        raise ValueError(f"the bias has shape {bias.shape}, but there are {y.shape[1]} output channels")
+    return y if bias is None else y + per_channel(bias, y.ndim)
+
+
+def _conv(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    w, groups = window(node.attributes, x.shape[2:], weights.shape[2:]), node["group"]
+    if x.shape[1] != weights.shape[1] * groups or len(weights) % groups:
+        raise ValueError(f"an input of shape {x.shape} does not fit weights of shape {weights.shape}, group {groups}")
+    rank, depth = len(w.out), math.prod(weights.shape[1:])
+    patches = np.moveaxis(_patches(x, w, 0), range(-rank, 0), range(2, 2 + rank))
+    matrix = weights.reshape(groups, -1, depth)
+    y = np.empty((len(x), len(weights), *w.out), x.dtype)
+    rows = max(_PATCH_ELEMENTS // (groups * depth * math.prod(w.out[1:])), 1)
+    for image, result in zip(patches, y, strict=True):
+        for row in range(0, w.out[0], rows):
+            block = image[(slice(None),) * (1 + rank) + (slice(row, row + rows),)]
+            product = matrix @ np.ascontiguousarray(block).reshape(groups, depth, -1)
+            result[:, row : row + rows] = product.reshape(len(weights), -1, *w.out[1:])
+    return _biased(y, bias)
+
+
+def _conv_transpose(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+    sizes, groups = x.shape[2:], node["group"]
+    w = transposed_window(node.attributes, sizes, weights.shape[2:])
+    if x.shape[1] != len(weights) or len(weights) % groups:
+        raise ValueError(f"an input of shape {x.shape} does not fit weights of shape {weights.shape}, group {groups}")
+    leading = len(x), weights.shape[1] * groups
+    full = [out + begin + max(end, 0) for out, begin, end in zip(w.out, w.pads_begin, w.pads_end, strict=True)]
+    y = np.zeros((*leading, *full), x.dtype)
+    pixels = x.reshape(len(x), groups, len(weights) // groups, math.prod(sizes))
+    for tap in np.ndindex(w.kernel):
+        matrix = np.ascontiguousarray(weights[(..., *tap)]).reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
+        axes = zip(tap, w.dilations, w.strides, sizes, strict=True)
+        targets = (slice(t * d, t * d + size * stride, stride) for t, d, stride, size in axes)
+        y[(..., *targets)] += (matrix @ pixels).reshape(*leading, *sizes)
+    kept = (slice(begin, begin + out) for begin, out in zip(w.pads_begin, w.out, strict=True))
+    return _biased(y[(..., *kept)], bias)
+
+
+def _pool_window(node: Node, x: Array) -> Window:
+    return window(node.attributes, x.shape[2:], node["kernel_shape"])
+
+
+def _max_pool(node: Node, x: Array) -> Any:
+    w, wide = _pool_window(node, x), widen(x)
+    y = reduce(np.maximum, _taps(wide, w, lowest(wide.dtype)))
+    if node.outputs == 1:
+        return y.astype(x.dtype, copy=False)
+    sizes = x.shape[2:]
+    plane = np.arange(math.prod(sizes)).reshape((1, 1, *sizes), order="F" if node["storage_order"] else "C")
+    indices = np.full(y.shape, -1, np.int64)
+    for values, places in zip(_taps(wide, w, 0), _taps(plane, w, -1), strict=True):
+        np.copyto(indices, places, where=(indices < 0) & ((values == y) | (values != values)))
+    planes = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * len(sizes))
+    return y.astype(x.dtype, copy=False), indices + planes * plane.size
+
+
+def _average_pool(node: Node, x: Array) -> Any:
+    w, counts = _pool_window(node, x), []
+    for axis, size in enumerate(x.shape[2:]):
+        begin = w.pads_begin[axis]
+        places = np.arange(w.out[axis])[:, None] * w.strides[axis] + np.arange(w.kernel[axis]) * w.dilations[axis]
+        low, high = (0, begin + size + w.pads_end[axis]) if node.get("count_include_pad") else (begin, begin + size)
+        counts.append(((places >= low) & (places < high)).sum(axis=1))
+    return reduce(np.add, _taps(x, w, 0)) / np.maximum(reduce(np.multiply.outer, counts), 1).astype(x.dtype)
+
+
+def _lp_pool(node: Node, x: Array) -> Any:
+    return reduce(np.add, _taps(np.abs(x) ** node["p"], _pool_window(node, x), 0)) ** (1 / node["p"])
+
+
+def _max_unpool(node: Node, x: Array, indices: Array, shape: Array | None = None) -> Array:
+    inferred = x.shape[:2] + transposed_window(node.attributes, x.shape[2:], node["kernel_shape"]).out
+    # As in ONNX Runtime and PyTorch, the indices refer to `shape` when it is given.
+    y = np.zeros(inferred if shape is None else shape.tolist(), x.dtype)
+    y.reshape(-1)[indices.ravel()] = x.ravel()
+    return y
+
+
+KERNELS: dict[str, Kernel] = {
+    "AveragePool": arithmetic(_average_pool),
+    "Conv": arithmetic(_conv),
+    "ConvTranspose": arithmetic(_conv_transpose),
+    "LpPool": arithmetic(_lp_pool),
+    "MaxPool": _max_pool,
+    "MaxUnpool": _max_unpool,
+}

@@ -1,0 +1,130 @@
+"""From a node to the function that evaluates it."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+
+from autotune.errors import AutotuneError, printable
+from autotune.operators import (
+    control,
+    convolution,
+    detection,
+    elementwise,
+    fallback,
+    indexing,
+    normalization,
+    random,
+    recurrent,
+    reductions,
+    sampling,
+    sequences,
+    shapes,
+)
+from autotune.operators.attributes import attributes
+from autotune.operators.node import Kernel, Node, Operator
+from autotune.operators.scopes import captured, subgraphs
+
+Override = Callable[[onnx.NodeProto, int], Operator | None]
+
+_KERNELS: dict[str, Kernel] = {
+    **convolution.KERNELS,
+    **detection.KERNELS,
+    **elementwise.KERNELS,
+    **indexing.KERNELS,
+    **normalization.KERNELS,
+    **random.KERNELS,
+    **recurrent.KERNELS,
+    **reductions.KERNELS,
+    **sampling.KERNELS,
+    **sequences.KERNELS,
+    **shapes.KERNELS,
+}
+
+OWN = frozenset(_KERNELS) | frozenset(control.KERNELS)
+
+
+def is_supported(op_type: str, opset: int) -> bool:
+    """Whether `prepare` takes this operator of the standard domain."""
+    if not 1 <= opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op_type, opset, ""):
+        return False
+    return op_type in OWN or fallback.implements(op_type, opset)
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    """Whether two runs on the same inputs may differ. A Dropout counts if it has a `training_mode` input at all."""
+    if node.op_type == "Dropout":
+        return len(node.input) > 2 and bool(node.input[2])
+    return node.op_type in random.KERNELS or any(is_random(inner) for body in subgraphs(node) for inner in body.node)
+
+
+def prepare(node: onnx.NodeProto, opset: int, override: Override | None = None) -> Operator:
+    """A function from the values of `node.input` and then `captured(node)` to those of `node.output`.
+
+    It never writes to its inputs, but its outputs may be views of them, or read-only. `override` is asked first for
+    each node inside a subgraph.
+    """
+    name = node.name or next(filter(None, node.output), "")
+    label, outputs = f"node {name!r} ({node.op_type})", len(node.output)
+    try:
+        kernel = _kernel(node, opset, override)
+    except Exception as error:
+        raise _failure(label, error) from error
+    named = max((i + 1 for i, output in enumerate(node.output) if output), default=0)
+
+    def run(inputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            with np.errstate(all="ignore"):
+                result = kernel(*inputs)
+            values = result[:outputs] if isinstance(result, tuple) else (result,)
+            if len(values) < named:
+                raise ValueError(f"it names {named} outputs, but yields {len(values)}")
+        except Exception as error:
+            raise _failure(label, error) from error
+        return [np.asarray(v) if isinstance(v, np.generic) else v for v in values] + [None] * (outputs - len(values))
+
+    return run
+
+
+def _kernel(node: onnx.NodeProto, opset: int, override: Override | None) -> Callable[..., Any]:
+    if node.domain not in ("", "ai.onnx"):
+        raise ValueError(f"the domain {node.domain!r} is not supported: export with standard operators only")
+    if not is_supported(node.op_type, opset):
+        raise ValueError(f"this operator is not supported at opset {opset}")
+    schema = _schema(node.op_type, opset)
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise ValueError(f"it cannot have {len(node.input)} inputs at opset {opset}")
+    for formal, name in zip(schema.inputs, node.input, strict=False):
+        if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
+            raise ValueError(f"its input {formal.name} is required")
+    given = attributes(node)
+    if missing := [name for name, formal in schema.attributes.items() if formal.required and name not in given]:
+        raise ValueError(f"its attribute {missing[0]} is required")
+    parsed = Node(node.op_type, opset, _defaults(node.op_type, opset) | given, len(node.output))
+    if node.op_type in _KERNELS:
+        return partial(_KERNELS[node.op_type], parsed)
+    if node.op_type not in control.KERNELS:
+        return fallback.kernel(node, opset)
+
+    def prepare_inner(inner: onnx.NodeProto) -> Operator:
+        return (override(inner, opset) if override else None) or prepare(inner, opset, override)
+
+    return control.kernel(parsed, len(node.input), captured(node), prepare_inner)
+
+
+@cache
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema:
+    return onnx.defs.get_schema(op_type, opset, "")
+
+
+@cache
+def _defaults(op_type: str, opset: int) -> dict[str, Any]:
+    values = (formal.default_value for formal in _schema(op_type, opset).attributes.values())
+    return attributes(onnx.NodeProto(attribute=[value for value in values if value.name]))
+
+
+def _failure(label: str, error: Exception) -> AutotuneError:
+    plain = isinstance(error, AutotuneError | ValueError | IndexError) and str(error)
+    return AutotuneError(printable(f"{label}: {plain or f'{type(error).__name__}: {error}'}"))
