@@ -24,7 +24,7 @@ def _patches(x: Array, w: Window, fill: Any) -> Array:
     ]
     if any(map(any, pads)):
         x = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
-    views = sliding_window_view(x, tuple(extents), tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    views: Any = sliding_window_view(x, tuple(extents), tuple(range(2, x.ndim)))
     positions = (slice(0, out * stride, stride) for out, stride in zip(w.out, w.strides, strict=True))
     return np.asarray(views[(..., *positions, *(slice(None, None, d) for d in w.dilations))])
 
@@ -65,7 +65,7 @@ def _conv_transpose(node: Node, x: Array, weights: Array, bias: Array | None = N
         raise ValueError(f"an input of shape {x.shape} does not fit weights of shape {weights.shape}, group {groups}")
     leading = len(x), weights.shape[1] * groups
     full = [out + begin + max(end, 0) for out, begin, end in zip(w.out, w.pads_begin, w.pads_end, strict=True)]
-    y = np.zeros((*leading, *full), x.dtype)
+    y: Any = np.zeros((*leading, *full), x.dtype)
     pixels = x.reshape(len(x), groups, len(weights) // groups, math.prod(sizes))
     for tap in np.ndindex(w.kernel):
         matrix = np.ascontiguousarray(weights[(..., *tap)]).reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
@@ -77,7 +77,7 @@ def _conv_transpose(node: Node, x: Array, weights: Array, bias: Array | None = N
 
 
 def _pool_window(node: Node, x: Array) -> Window:
-    return window(node.attributes, x.shape[2:], node["kernel_shape"])
+    return window(node.attributes, x.shape[2:], node["kernel_shape"], pool=True)
 
 
 def _max_pool(node: Node, x: Array) -> Any:

@@ -27,7 +27,8 @@ def softplus(x: Array) -> Array:
 @cache
 def _erf_table() -> tuple[Array, Array]:
     points = np.arange(_ERF_LIMIT * _ERF_STEPS + 1) / _ERF_STEPS
-    return np.float32([math.erf(x) for x in points]), np.float32(2 / math.sqrt(math.pi) * np.exp(-(points**2)))
+    slopes = 2 / math.sqrt(math.pi) * np.exp(-(points**2))
+    return np.array([math.erf(x) for x in points], np.float32), slopes.astype(np.float32)
 
 
 def _erf(x: Array) -> Any:
@@ -80,10 +81,7 @@ def _clip(node: Node, x: Array, low: Any = None, high: Any = None) -> Any:
 
 def _cast(node: Node, x: Array, to: int) -> Any:
     dtype = helper.tensor_dtype_to_np_dtype(to)
-    if all(kind.kind in "biu" or kind.itemsize > 1 for kind in (x.dtype, dtype)) and "O" not in (
-        x.dtype.kind,
-        dtype.kind,
-    ):
+    if all(kind.kind in "biu" or (kind.itemsize > 1 and kind.kind not in "OU") for kind in (x.dtype, dtype)):
         return x.astype(dtype, copy=False)
     if to == onnx.TensorProto.STRING and x.dtype.kind in "biuf":
         return np.vectorize(_text, otypes=[object])(x)

@@ -13,7 +13,7 @@ def _along(node: Node, x: Array, indices: Array) -> tuple[Array, ...]:
     """Unlike in `np.take_along_axis`, the other axes of `indices` may be shorter than the data's, and never stretch."""
     if indices.ndim != x.ndim:
         raise ValueError(f"the indices have rank {indices.ndim}, but the data has rank {x.ndim}")
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis_of(node["axis"], x.ndim)] = indices
     return tuple(index)
 
@@ -28,12 +28,20 @@ def _gather_nd(node: Node, x: Array, indices: Array) -> Array:
 
 def _scatter(node: Node, x: Array, index: tuple[Array, ...], updates: Array) -> Array:
     y, reduction = x.copy(), node.get("reduction", "none")
+    if not index:  # Each update covers the whole tensor.
+        return _scatter(node, x[None], (np.zeros(updates.shape[: updates.ndim - x.ndim], np.intp),), updates)[0, ...]
     if reduction == "none":
         y[index] = updates
-    elif index:
+    elif reduction == "mean":
+        exact = x.dtype.kind in "iu"  # Python's integers cannot overflow.
+        sums, counts = x.astype(object if exact else np.float64), np.ones(x.shape, np.int64)
+        np.add.at(sums, index, updates.astype(sums.dtype))
+        np.add.at(counts, index, 1)
+        y[...] = sums // counts if exact else sums / counts
+    elif reduction in _COMBINE:
         _COMBINE[reduction].at(y, index, updates)
     else:
-        y = _COMBINE[reduction].reduce(np.concatenate([y[None], updates.reshape(-1, *y.shape)]), dtype=y.dtype)
+        raise ValueError(f"reduction {reduction!r} is unknown")
     return y
 
 
@@ -50,7 +58,7 @@ def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
     return _scatter(node, x, tuple(np.moveaxis(indices, -1, 0)), updates)
 
 
-def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Array:
+def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Any:
     count, hot = int(depth.item()), indices.astype(np.int64)[..., None]
     chosen = np.where(hot < 0, hot + count, hot) == np.arange(count)
     return np.moveaxis(values[chosen.astype(np.intp)], -1, node["axis"])

@@ -29,7 +29,8 @@ def _multinomial(node: Node, logits: Array) -> Array:
 
 def _dropout(node: Node, x: Array, ratio: Array | None = None, training: Array | None = None) -> tuple[Array, ...]:
     if training is None or not training.item():
-        return (x, np.ones(x.shape, bool if node.opset >= 10 else x.dtype)) if node.outputs > 1 else (x,)
+        # Before opset 12 the standard leaves this mask open, and ONNX Runtime clears it.
+        return x, np.broadcast_to(np.array(node.opset >= 12, bool if node.opset >= 10 else x.dtype), x.shape)
     rate = 0.5 if ratio is None else float(ratio.item())
     if not 0 <= rate < 1:
         raise ValueError(f"ratio is {rate}, but must be at least 0 and less than 1")

@@ -63,9 +63,9 @@ def _cumulative_sum(node: Node, x: Array, axis: Array) -> Array:
 
 
 def _gemm(node: Node, a: Array, b: Array, c: Array | None = None) -> Any:
-    if a.ndim != 2 or b.ndim != 2:
+    if b.ndim != 2 or (a.ndim != 2 and node.opset < 29):
         raise ValueError(f"it takes matrices, but the shapes are {a.shape} and {b.shape}")
-    y = (a.T if node["transA"] else a) @ (b.T if node["transB"] else b)
+    y = (a.mT if node["transA"] and a.ndim > 1 else a) @ (b.T if node["transB"] else b)
     y = y if node["alpha"] == 1 else y * node["alpha"]
     if c is None or node["beta"] == 0:
         return y

@@ -15,6 +15,8 @@ from autotune.errors import AutotuneError
 
 Floats = NDArray[np.float32]
 
+_TIE = 1e-6  # ONNX Runtime counts a coordinate this close to a half as a tie.
+
 
 @dataclass(frozen=True, eq=False)
 class AxisTaps:
@@ -60,7 +62,7 @@ def resize_taps(
         return []  # ONNX Runtime copies the input then, even if a scale is not quite 1.
     taps = []
     for number, axis in sorted(axes.items()):
-        if axis.scale == 1 and (axis.start, axis.end) == (0, 1):
+        if axis.scale == 1 and axis.start == 0 and axis.end == 1:
             continue
         with np.errstate(all="ignore"):
             source = _source(transform, axis)
@@ -169,9 +171,9 @@ def _nearest(rounding: str | None, source: Floats, axis: _Axis) -> NDArray[Any]:
         case "ceil":
             return np.ceil(x)
         case "round_prefer_floor":
-            return np.ceil(x - 0.5)
+            return np.ceil(x - 0.5 - _TIE)
         case "round_prefer_ceil":
-            return np.floor(x + 0.5)
+            return np.floor(x + 0.5 + _TIE)
     raise AutotuneError(f"nearest_mode {rounding!r} is unknown")
 
 

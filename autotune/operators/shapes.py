@@ -28,7 +28,7 @@ def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
     if step == 0:
         raise ValueError("delta is zero")
     if start.dtype.kind == "i":
-        return np.arange(first, last, step, start.dtype)
+        return np.arange(first, last, step, dtype=start.dtype)
     # ONNX Runtime adds the step repeatedly, so its rounding errors build up.
     steps = np.full(max(math.ceil((last - first) / step), 0), step, start.dtype)
     steps[:1] = first
@@ -40,10 +40,6 @@ def _reshape(node: Node, x: Array, shape: Array) -> Array:
     if min(sizes, default=0) < -1:
         raise ValueError(f"the shape {sizes} has a size below -1")
     if not node.get("allowzero"):
-        if x.size == 0 and -1 in sizes and 0 in sizes:  # Copied zeros cancel, as in ONNX Runtime.
-            given = math.prod(size or x.shape[i] or 1 for i, size in enumerate(sizes) if size != -1)
-            whole = math.prod(size for i, size in enumerate(x.shape) if size or sizes[i : i + 1] != [0])
-            return x.reshape([whole // given if size == -1 else size or x.shape[i] for i, size in enumerate(sizes)])
         sizes = [size or x.shape[i] for i, size in enumerate(sizes)]
     return x.reshape(sizes)
 
@@ -76,12 +72,12 @@ def _slice(node: Node, x: Array, starts: Any = None, ends: Any = None, axes: Any
     starts, ends = node.integers("starts", starts), node.integers("ends", ends)
     axes = node.integers("axes", axes) or range(len(starts))
     steps = node.integers("steps", steps) or [1] * len(starts)
-    index = [slice(None)] * x.ndim
+    index: list[Any] = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis_of(axis, x.ndim)]
         # Going backwards, ONNX clamps a start before the front to the first element, where Python gives nothing.
         index[axis] = slice(max(start, -size), None if end in _TO_THE_END else end, step)
-    return x[(*index, ...)]
+    return x[tuple(index)]
 
 
 def _tile(node: Node, x: Array, repeats: Array) -> Array:

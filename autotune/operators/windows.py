@@ -19,11 +19,12 @@ class Window:
     out: tuple[int, ...]
 
 
-def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]) -> Window:
+def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int], *, pool: bool = False) -> Window:
     """The window of a Conv or a pool over an input of these spatial `sizes`.
 
     Output `o` reads input `o * stride - pad_begin + tap * dilation`. Pads are never negative. A pool's last window
-    may overhang `pads_end`, and AveragePool never counts the overhang, even with `count_include_pad`.
+    may overhang `pads_end`, and AveragePool never counts the overhang, even with `count_include_pad`. With `pool`, a
+    window that is less than a stride too large for the input gives one output, as in ONNX Runtime.
     """
     kernel, strides, dilations, pads, auto_pad = _parse(attributes, sizes, kernel)
     axes = []
@@ -37,6 +38,8 @@ def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence
             out = -(-room // stride) + 1
             if (out - 1) * stride >= size + begin:  # That window would see only padding.
                 out -= 1
+        elif pool and -stride < room < 0 and not attributes.get("count_include_pad", 0):
+            out = 1
         else:
             out = room // stride + 1
         if out < 1:
@@ -76,7 +79,7 @@ def transposed_window(attributes: Mapping[str, Any], sizes: Sequence[int], kerne
 
 def _share(total: int, auto_pad: str) -> tuple[int, int]:
     """Padding for the two ends of an axis. Only SAME_UPPER puts the odd element last."""
-    total = max(total, 0)
+    total = max(total, 0)  # ONNX Runtime crops here in some operators and fails in others; TensorFlow never crops.
     begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return begin, total - begin
 
