@@ -1,0 +1,26 @@
+"""Aligned arrays for generated code."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.engine import system
+from autotune.kernels.layout import Floats
+
+
+def address(array: NDArray[Any]) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def zeros(floats: int) -> Floats:
+    """Starts on a cache line."""
+    if floats < 16384:
+        array = np.zeros(floats + 16, np.float32)
+        return array[-address(array) % 64 // 4 :][:floats]
+    pages, offset = system.zeroed_pages(4 * floats)
+    return np.frombuffer(pages, np.float32, floats, offset)
+
+
+def words(count: int) -> NDArray[np.int64]:
+    return zeros(2 * count).view(np.int64)

@@ -1,0 +1,125 @@
+"""Everything that asks the operating system: the machine's description, memory pages and threads."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import mmap
+import os
+import platform
+import signal
+import sys
+from pathlib import Path
+
+from autotune.errors import AutotuneError
+from autotune.jit.target import Target
+from autotune.machine import Machine
+
+HAS_THREADS = sys.platform == "linux"
+HUGE_PAGE = 2 << 20
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _sysfs() -> Path:
+    return Path(os.environ.get("AUTOTUNE_SYSFS") or "/sys")
+
+
+def _allowed_cpus() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """The processors that this process may run on, or fewer if its cgroup's quota would throttle that many."""
+    return max(1, int(min([len(_allowed_cpus()), *cgroup_quotas(_text(Path("/proc/self/cgroup")))])))
+
+
+def cgroup_quotas(memberships: str) -> list[float]:
+    """In cores, for each group in the text of /proc/self/cgroup and each of its ancestors."""
+    root, quotas = _sysfs() / "fs/cgroup", []
+    for line in memberships.splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
+            fields = []
+            if not controllers:
+                fields = _text(root / folder / "cpu.max").split()
+            elif "cpu" in controllers.split(","):
+                fields = [_text(root / controllers / folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+            if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
+                quotas.append(int(fields[0]) / int(fields[1]))
+    return quotas
+
+
+def default_threads() -> int:
+    """One for each usable physical core: a core's second hardware thread shares its FMA units."""
+    cpus = _sysfs() / "devices/system/cpu"
+    cores = {_text(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in _allowed_cpus()}
+    return min(len(cores), usable_cores())
+
+
+def this_machine(target: Target) -> Machine:
+    caches = {1: 0, 2: 0, 3: 0}
+    for folder in (_sysfs() / f"devices/system/cpu/cpu{min(_allowed_cpus())}/cache").glob("index*"):
+        level, size = _text(folder / "level"), _text(folder / "size").removesuffix("K")
+        if _text(folder / "type") != "Instruction" and level.isdecimal() and size.isdecimal():
+            caches[int(level)] = int(size)
+    features = tuple(sorted(target.features))
+    return Machine(_cpu_name(), target.cpu, target.isa, features, caches[1], caches[2], caches[3], usable_cores())
+
+
+@functools.cache
+def _cpu_name() -> str:
+    pairs = [line.partition(":") for line in _text(Path("/proc/cpuinfo")).splitlines()]
+    for wanted in "model name", "CPU part":  # Arm has no name, and may have two kinds of core
+        if values := sorted({" ".join(value.split()) for key, _, value in pairs if key.strip() == wanted}):
+            return " + ".join(values) if wanted == "model name" else f"Arm {' + '.join(values)}"
+    return platform.processor() or platform.machine()
+
+
+def zeroed_pages(size: int) -> tuple[mmap.mmap, int]:
+    """Private memory, and the offset in it of `size` bytes that lie on huge pages if the system has them."""
+    huge = size >= HUGE_PAGE // 2
+    try:
+        length = (math.ceil(size / HUGE_PAGE) + 1) * HUGE_PAGE if huge else max(size, 1)
+        pages = mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError) as error:
+        raise AutotuneError(f"cannot get {size / 2**20:,.0f} MB of memory: use a smaller batch or image") from error
+    if not huge:
+        return pages, 0
+    with contextlib.suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages, -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % HUGE_PAGE
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
+def init_semaphore(address: int) -> None:
+    _libc().sem_init(ctypes.c_void_p(address), 0, 0)
+
+
+def post_semaphore(address: int) -> None:
+    _libc().sem_post(ctypes.c_void_p(address))
+
+
+def start_thread(code: int, argument: int) -> int | None:
+    """A native thread that Python knows nothing of, and that takes no signals. None if the system refuses one."""
+    handle = ctypes.c_ulong()
+    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    try:
+        failed = _libc().pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(code), ctypes.c_void_p(argument))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return None if failed else handle.value
+
+
+def join_thread(handle: int) -> None:
+    _libc().pthread_join(ctypes.c_ulong(handle), None)

@@ -1,0 +1,110 @@
+"""Threads, and the tables of steps that they run."""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.engine import memory, system
+from autotune.errors import warn
+from autotune.jit.cache import CodeCache
+from autotune.jit.library import Library
+from autotune.kernels.layout import Floats, Step, round_up, staggered
+from autotune.kernels.runner import Crew, Entry, Job, Leader, Worker
+
+_LEADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+
+
+@dataclass(frozen=True)
+class Call:
+    step: Step
+    operands: tuple[int, ...]  # addresses
+    threads: int
+
+
+def scratch_for(steps: Sequence[Step], threads: int) -> Floats:
+    """A row for each thread."""
+    pitch = staggered(max((step.scratch for step in steps), default=0))
+    return memory.zeros(threads * pitch).reshape(threads, pitch)
+
+
+class Stretch:
+    """Calls laid out for the runner. It keeps their code and tables alive; their operands are the maker's care."""
+
+    def __init__(self, calls: Sequence[Call], library: Library, scratch: Floats) -> None:
+        tables = [[np.ascontiguousarray(table) for table in call.step.tables] for call in calls]
+        arguments = [
+            np.array([*call.operands, *map(memory.address, own)], np.int64)
+            for call, own in zip(calls, tables, strict=True)
+        ]
+        entries = np.zeros((len(calls), len(Entry)), np.int64)
+        for entry, call, words in zip(entries, calls, arguments, strict=True):
+            threads = min(call.threads, call.step.items, len(scratch))
+            entry[:] = library.address(call.step.kernel), memory.address(words), call.step.items, threads
+        self.threads = int(entries[:, Entry.THREADS].max(initial=1))
+        pitch = round_up(len(calls), 16)
+        counters = memory.words((self.threads + 1) * pitch)
+        self._stamps = np.zeros((len(calls) + 1, 2), np.int64)
+        self._job = np.zeros(len(Job), np.int64)
+        self._job[[Job.ENTRIES, Job.COUNT, Job.THREADS]] = memory.address(entries), len(calls), self.threads
+        self._job[[Job.SCRATCH, Job.SCRATCH_PITCH]] = memory.address(scratch), scratch.shape[1]
+        self._job[[Job.COUNTERS, Job.COUNTER_PITCH]] = memory.address(counters), pitch
+        self.address = memory.address(self._job)
+        self._alive = library, scratch, tables, arguments, entries, counters
+
+    def keep_time(self, keep: bool) -> None:
+        self._job[Job.STAMPS] = memory.address(self._stamps) if keep else 0
+
+    def times_ms(self) -> NDArray[np.float64]:
+        """Of each call, in the last run that kept time."""
+        return np.diff(self._stamps, axis=0) @ np.array([1e3, 1e-6])
+
+
+class Team:
+    """The calling thread and as many sleeping workers as its stretches have needed. One call runs at a time."""
+
+    def __init__(self, cache: CodeCache) -> None:
+        leader = Leader(system.HAS_THREADS)
+        self._library = Library([leader, Worker()] if system.HAS_THREADS else [leader], cache)
+        self._lead = _LEADER(self._library.address(leader))
+        self._begin()
+
+    def _begin(self) -> None:
+        self._process, self._size = os.getpid(), 1
+        self._crew = memory.words(Crew.WORDS)
+        self._address = memory.address(self._crew)
+        self._workers: list[int] = []
+        if system.HAS_THREADS:
+            system.init_semaphore(self._address)
+        self.close = weakref.finalize(self, _dismiss, self._process, self._crew, self._workers, self._library)
+        self.close.atexit = False
+
+    def run(self, stretch: Stretch) -> None:
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._begin()
+        if stretch.threads > self._size:
+            self._grow(stretch.threads)
+        self._lead(self._address, stretch.address)
+
+    def _grow(self, size: int) -> None:
+        self._size = size
+        while len(self._workers) + 1 < size:
+            handle = system.start_thread(self._library.address(Worker()), self._address) if system.HAS_THREADS else None
+            if handle is None:
+                warn(f"this system would not start {size} threads: running on {len(self._workers) + 1}")
+                return
+            self._workers.append(handle)
+
+
+def _dismiss(process: int, crew: NDArray[np.int64], workers: list[int], code: Library) -> None:
+    """Holds `code` so that it outlives the threads that run it."""
+    if process == os.getpid():
+        crew[Crew.STOP] = 1
+        for _ in workers:
+            system.post_semaphore(memory.address(crew))
+        for handle in workers:
+            system.join_thread(handle)

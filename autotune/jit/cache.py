@@ -1,0 +1,73 @@
+"""Object code kept between uses: in memory, and on disk where a folder is given."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+import llvmlite
+
+from autotune.jit.compiler import object_code
+from autotune.jit.function import Routine
+from autotune.jit.target import Target
+
+_DIGEST_BYTES = 32
+
+
+class CodeCache:
+    """An entry on disk is a checksum and an object file. One that is missing, damaged or unwritable only costs time."""
+
+    def __init__(self, target: Target, folder: Path | None = None) -> None:
+        self.target = target
+        self.objects: dict[str, bytes] = {}
+        self._key = f"{target!r} {llvmlite.__version__} {_generator_digest()}"
+        name = f"{target.cpu}-{target.isa}-{hashlib.sha256(self._key.encode()).hexdigest()[:16]}"
+        self.folder = folder / name if folder else None
+
+    def get(self, routine: Routine) -> bytes:
+        symbol = routine.symbol
+        if symbol not in self.objects:
+            code = self._read(symbol)
+            if code is None:
+                code = object_code(routine, self.target)
+                with contextlib.suppress(OSError):
+                    self.write(symbol, code)
+            self.objects[symbol] = code
+        return self.objects[symbol]
+
+    def write(self, symbol: str, code: bytes) -> None:
+        if self.folder is None:
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        draft = self.folder / f".{uuid.uuid4().hex}"
+        try:
+            draft.write_bytes(self._checksum(symbol, code) + code)
+            os.replace(draft, self.folder / symbol)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _read(self, symbol: str) -> bytes | None:
+        if self.folder is None:
+            return None
+        try:
+            entry = (self.folder / symbol).read_bytes()
+        except OSError:
+            return None
+        code = entry[_DIGEST_BYTES:]
+        return code if entry[:_DIGEST_BYTES] == self._checksum(symbol, code) else None
+
+    def _checksum(self, symbol: str, code: bytes) -> bytes:
+        return hashlib.sha256(f"{self._key} {symbol}".encode() + code).digest()
+
+
+@functools.cache
+def _generator_digest() -> str:
+    """Of all the source that writes code, so that no edit to it can meet a stale entry."""
+    package = Path(__file__).parent.parent
+    digest = hashlib.sha256()
+    for path in sorted([*(package / "jit").rglob("*.py*"), *(package / "kernels").rglob("*.py*")]):
+        if path.parent.name != "__pycache__":
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

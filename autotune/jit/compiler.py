@@ -1,0 +1,79 @@
+"""Routines to object code, with LLVM."""
+
+import functools
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from autotune.jit.function import Routine
+from autotune.jit.target import Target
+
+# Held around all use of LLVM and across a fork, so that a child never inherits LLVM in mid-call.
+LLVM_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK._at_fork_reinit  # type: ignore[attr-defined]
+    )
+
+
+def with_callees(routines: Iterable[Routine]) -> dict[str, Routine]:
+    """Everything that must be loaded to run `routines`, by symbol."""
+    found: dict[str, Routine] = {}
+    pending = list(routines)
+    while pending:
+        routine = pending.pop()
+        if routine.symbol not in found:
+            found[routine.symbol] = routine
+            pending.extend(routine.callees)
+    return found
+
+
+def object_code(routine: Routine, target: Target) -> bytes:
+    text = routine.write(target)
+    with LLVM_LOCK, llvm.create_context() as context, _optimised(text, target, context) as module:
+        return bytes(_shared_machine(target).emit_object(module))
+
+
+def assembly(routine: Routine, target: Target) -> str:
+    text = routine.write(target)
+    with LLVM_LOCK, llvm.create_context() as context, _optimised(text, target, context) as module:
+        return str(_shared_machine(target).emit_assembly(module))
+
+
+def target_machine(target: Target) -> Any:
+    _initialise()
+    # A processor's name implies features, which a hypervisor or AUTOTUNE_ISA may have taken away. So on
+    # x86 the name only tunes, as a function attribute. On Arm that concerns SVE alone.
+    cpu, features = ("x86-64", []) if target.is_x86 else (target.cpu, ["-sve"])
+    features += [f"+{feature}" for feature in target.features]
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+_shared_machine = functools.cache(target_machine)
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _optimised(text: str, target: Target, context: Any) -> Any:
+    """Kernels are already unrolled and vectorised, so a full pipeline would only take longer."""
+    machine = _shared_machine(target)
+    module = llvm.parse_assembly(text, context)
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    with llvm.create_pipeline_tuning_options() as options, llvm.create_pass_builder(machine, options) as builder:
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, builder)
+        passes.close()
+    return module

@@ -1,0 +1,203 @@
+"""One function being written. Python's loops unroll; `with` blocks emit run-time loops and branches."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.jit.target import Target
+from autotune.jit.values import Condition, Index, Int, Pointer, Vector, float_literal, operand
+
+
+class Routine(ABC):
+    """A function to generate. Subclasses are frozen dataclasses whose fields decide the code completely.
+
+    Each is compiled on its own and known by a digest of its fields, so layers and candidates that
+    need the same tile share one, and cached code is found without generating anything.
+    """
+
+    @abstractmethod
+    def emit(self, fn: Function, /, *parameters: Any, **unused: Any) -> None:
+        """Write the body. Each further parameter, annotated `Pointer` or `Int`, is one of the function's."""
+
+    @property
+    def callees(self) -> tuple[Routine, ...]:
+        return ()
+
+    @property
+    def label(self) -> str:
+        """For people who read assembly or a profile."""
+        return type(self).__name__.lower()
+
+    @functools.cached_property
+    def symbol(self) -> str:
+        return f"{self.label}_{hashlib.sha256(repr(self).encode()).hexdigest()[:24]}"
+
+    def write(self, target: Target) -> str:
+        """An LLVM module that defines this routine."""
+        fn = Function(target)
+        kinds = _parameter_kinds(type(self))
+        self.emit(fn, *((Pointer if kind == "ptr" else Int)(fn, f"%a{i}") for i, kind in enumerate(kinds)))
+        return fn.module(self.symbol, ", ".join(f"{kind} %a{i}" for i, kind in enumerate(kinds)))
+
+
+@functools.cache
+def _parameter_kinds(routine: type[Routine]) -> list[str]:
+    parameters = list(inspect.signature(routine.emit, eval_str=True).parameters.values())[2:]
+    return [{Pointer: "ptr", Int: "i64"}[parameter.annotation] for parameter in parameters]
+
+
+@dataclass(frozen=True)
+class Register:
+    """A vector that changes inside a loop. It is written as a stack slot, which LLVM lifts into a register."""
+
+    slot: Pointer
+    lanes: int
+
+    @property
+    def value(self) -> Vector:
+        return self.slot.load(self.lanes)
+
+    def set(self, value: Vector) -> None:
+        self.slot.store(value)
+
+    def add_product(self, a: Vector, b: Vector) -> None:
+        self.set(a.times_plus(b, self.value))
+
+
+@dataclass(frozen=True)
+class Exit:
+    """The way out of an endless loop."""
+
+    fn: Function
+    label: str
+
+    def when(self, condition: Condition) -> None:
+        onward = self.fn.new_label()
+        self.fn.line(f"br i1 {condition.name}, label %{self.label}, label %{onward}")
+        self.fn.line(f"{onward}:")
+
+
+class Function:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.lanes = target.lanes
+        self.null = Pointer(self, "null")
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._names = 0
+
+    def line(self, text: str) -> None:
+        self._lines.append(text)
+
+    def value(self, instruction: str) -> str:
+        self._names += 1
+        self._lines.append(f"%v{self._names} = {instruction}")
+        return f"%v{self._names}"
+
+    def new_label(self) -> str:
+        self._names += 1
+        return f"b{self._names}"
+
+    def external(self, name: str, result: str, *arguments: tuple[str, str]) -> str:
+        """Call an intrinsic or another module's function, with (type, operand) pairs."""
+        self._declarations[name] = f"declare {result} @{name}({', '.join(kind for kind, _ in arguments)})"
+        call = f"call {result} @{name}({', '.join(f'{kind} {value}' for kind, value in arguments)})"
+        if result != "void":
+            return self.value(call)
+        self.line(call)
+        return ""
+
+    def call(self, routine: Routine, *arguments: Pointer | Index) -> None:
+        typed = _typed(arguments)
+        if [kind for kind, _ in typed] != _parameter_kinds(type(routine)):
+            raise TypeError(f"wrong arguments for {routine.label}")
+        self.external(routine.symbol, "void", *typed)
+
+    def call_address(self, code: Pointer, *arguments: Pointer | Index) -> None:
+        self.line(f"call void {code.name}({', '.join(f'{kind} {value}' for kind, value in _typed(arguments))})")
+
+    def splat(self, value: float, lanes: int | None = None) -> Vector:
+        return Vector(self, f"splat (float {float_literal(value)})", lanes or self.lanes)
+
+    def stack(self, floats: int, align: int = 64) -> Pointer:
+        self._names += 1
+        self._slots.append(f"%v{self._names} = alloca [{floats} x float], align {align}")
+        return Pointer(self, f"%v{self._names}")
+
+    def register(self, first: Vector) -> Register:
+        self._names += 1
+        self._slots.append(f"%v{self._names} = alloca {first.kind}")
+        register = Register(Pointer(self, f"%v{self._names}"), first.lanes)
+        register.set(first)
+        return register
+
+    def counter(self, first: Index) -> Pointer:
+        """A word that changes inside a loop."""
+        slot = self.stack(2, align=8)
+        slot.set_word(first)
+        return slot
+
+    @contextmanager
+    def loop(self, stop: Index, start: Index = 0) -> Iterator[Index]:
+        """Count from `start` up to `stop`. A loop that is known to run once is no loop."""
+        if isinstance(stop, int) and isinstance(start, int) and stop == start + 1:
+            yield start
+            return
+        body, end = self.new_label(), self.new_label()
+        counter = self.counter(start)
+        self.line(f"br i1 {self.value(f'icmp slt i64 {operand(start)}, {operand(stop)}')}, label %{body}, label %{end}")
+        self.line(f"{body}:")
+        index = counter.word()
+        yield index
+        following = index + 1
+        counter.set_word(following)
+        self.line(f"br i1 {following.equals(stop).name}, label %{end}, label %{body}")
+        self.line(f"{end}:")
+
+    def chunks(self, total: int, size: int) -> Iterator[tuple[Index, int]]:
+        """(start, length) over `total`: once inside a run-time loop for the whole chunks, and once for the rest."""
+        whole, rest = divmod(total, size)
+        if whole:
+            with self.loop(whole) as chunk:
+                yield chunk * size, size
+        if rest:
+            yield whole * size, rest
+
+    @contextmanager
+    def forever(self) -> Iterator[Exit]:
+        body, leave = self.new_label(), Exit(self, self.new_label())
+        self.line(f"br label %{body}")
+        self.line(f"{body}:")
+        yield leave
+        self.line(f"br label %{body}")
+        self.line(f"{leave.label}:")
+
+    @contextmanager
+    def when(self, condition: Condition | bool) -> Iterator[None]:
+        body, end = self.new_label(), self.new_label()
+        test = condition.name if isinstance(condition, Condition) else str(condition).lower()
+        self.line(f"br i1 {test}, label %{body}, label %{end}")
+        self.line(f"{body}:")
+        yield
+        self.line(f"br label %{end}")
+        self.line(f"{end}:")
+
+    def module(self, symbol: str, parameters: str) -> str:
+        # Without the widths, LLVM splits 512-bit vectors in two on Intel's processors.
+        attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        if self.target.is_x86:
+            attributes += f' "tune-cpu"="{self.target.cpu}"'
+        head = f'target triple = "{self.target.triple}"\ndefine void @{symbol}({parameters}) {attributes} {{'
+        return "\n".join([head, *self._slots, *self._lines, "ret void", "}", *self._declarations.values()])
+
+
+def _typed(arguments: tuple[Pointer | Index, ...]) -> list[tuple[str, str]]:
+    return [("ptr", value.name) if isinstance(value, Pointer) else ("i64", operand(value)) for value in arguments]

@@ -1,0 +1,80 @@
+"""A processor, as the short table of numbers that code generation needs."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from autotune.errors import AutotuneError
+
+# Floats in a vector, and vector registers.
+_VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "generic": (4, 16)}
+
+# Every feature that generated code may use. Hypervisors and microcode updates switch others on and off,
+# which must not outdate plans, rows or cached code.
+_GENERIC = ("sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
+_AVX2 = (*_GENERIC, "avx", "avx2", "fma", "bmi", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512dq", "avx512bw")
+_X86 = {"avx512": _AVX512, "avx2": _AVX2, "generic": _GENERIC}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str  # chooses how instructions are scheduled, never which ones are allowed
+    isa: str
+    features: tuple[str, ...]
+
+    @property
+    def lanes(self) -> int:
+        return _VECTORS[self.isa][0]
+
+    @property
+    def registers(self) -> int:
+        return _VECTORS[self.isa][1]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def vectors(self, floats: int) -> int:
+        return -(-floats // self.lanes)
+
+
+def named_target(isa: str) -> Target:
+    """A typical Linux machine with `isa`, for checking generated code that this one may be unable to run."""
+    if isa == "neon":
+        return Target("aarch64-unknown-linux-gnu", "neoverse-n1", isa, ("neon",))
+    cpu = {"avx512": "skylake-avx512", "avx2": "haswell", "generic": "nehalem"}[isa]
+    return Target("x86_64-unknown-linux-gnu", cpu, isa, _X86[isa])
+
+
+def host_target() -> Target:
+    """This processor, held to the instruction set in `AUTOTUNE_ISA` if that is set."""
+    return _host_target(os.environ.get("AUTOTUNE_ISA", "").strip().lower())
+
+
+@functools.cache
+def _host_target(limit: str) -> Target:
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith("x86_64"):
+        present = _host_features()
+        options = [Target(triple, cpu, isa, needs) for isa, needs in _X86.items() if present.issuperset(needs)]
+        options.append(Target(triple, cpu, "generic", ("sse2",)))
+    elif triple.startswith(("aarch64", "arm64")):
+        options = [Target(triple, cpu, "neon", ("neon",))]
+    else:
+        raise AutotuneError(f"this processor ({triple}) is not supported: x86-64 and AArch64 are")
+    for target in options:
+        if limit in ("", target.isa):
+            return target
+    names = ", ".join(dict.fromkeys(target.isa for target in options))
+    raise AutotuneError(f"AUTOTUNE_ISA is {limit!r}, but this processor runs only {names}")
+
+
+def _host_features() -> set[str]:
+    try:
+        return {name for name, present in llvm.get_host_cpu_features().items() if present}
+    except RuntimeError:
+        return set()

@@ -1,0 +1,298 @@
+"""Run-time integers, pointers and vectors. Operating on one appends an instruction to its function.
+
+Instructions are written as text, which is several times quicker than building `llvmlite.ir` objects.
+Only numbers and names made here ever reach that text.
+"""
+
+from __future__ import annotations
+
+import operator
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from autotune.jit.function import Function
+
+Index: TypeAlias = "Int | int"
+
+
+def operand(value: Index) -> str:
+    return value.name if isinstance(value, Int) else str(operator.index(value))
+
+
+def float_literal(value: float) -> str:
+    try:
+        [rounded] = struct.unpack("<f", struct.pack("<f", value))
+    except OverflowError:
+        rounded = value * float("inf")
+    return "0x" + struct.pack(">d", rounded).hex().upper()
+
+
+def minimum(a: Index, b: Index) -> Index:
+    return _extreme("smin", a, b) if isinstance(a, Int) or isinstance(b, Int) else min(a, b)
+
+
+def maximum(a: Index, b: Index) -> Index:
+    return _extreme("smax", a, b) if isinstance(a, Int) or isinstance(b, Int) else max(a, b)
+
+
+def choose(condition: Condition | bool, yes: Index, no: Index) -> Index:
+    if isinstance(condition, bool):
+        return yes if condition else no
+    return Int(condition.fn, condition.fn.value(f"select i1 {condition.name}, i64 {operand(yes)}, i64 {operand(no)}"))
+
+
+def _extreme(kind: str, a: Index, b: Index) -> Int:
+    fn = next(value.fn for value in (a, b) if isinstance(value, Int))
+    return Int(fn, fn.external(f"llvm.{kind}.i64", "i64", ("i64", operand(a)), ("i64", operand(b))))
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    fn: Function
+    name: str
+
+    def __bool__(self) -> bool:
+        raise TypeError("this condition is known only at run time: use Function.when")
+
+    def __invert__(self) -> Condition:
+        return Condition(self.fn, self.fn.value(f"xor i1 {self.name}, true"))
+
+
+@dataclass(frozen=True, eq=False)
+class Int:
+    """A 64-bit integer. Division and remainder are for values that are not negative."""
+
+    fn: Function
+    name: str
+
+    def _apply(self, op: str, a: Index, b: Index) -> Int:
+        return Int(self.fn, self.fn.value(f"{op} i64 {operand(a)}, {operand(b)}"))
+
+    def _compare(self, op: str, other: Index) -> Condition:
+        return Condition(self.fn, self.fn.value(f"icmp {op} i64 {self.name}, {operand(other)}"))
+
+    def __add__(self, other: Index) -> Int:
+        return self if other == 0 else self._apply("add nsw", self, other)
+
+    def __mul__(self, other: Index) -> Int:
+        return self if other == 1 else self._apply("mul nsw", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Index) -> Int:
+        return self._apply("sub nsw", self, other)
+
+    def __rsub__(self, other: Index) -> Int:
+        return self._apply("sub nsw", other, self)
+
+    def __floordiv__(self, other: Index) -> Int:
+        return self._apply("udiv", self, other)
+
+    def __mod__(self, other: Index) -> Int:
+        return self._apply("urem", self, other)
+
+    def __or__(self, other: Index) -> Int:
+        return self._apply("or", self, other)
+
+    def __lt__(self, other: Index) -> Condition:
+        return self._compare("slt", other)
+
+    def __gt__(self, other: Index) -> Condition:
+        return self._compare("sgt", other)
+
+    def equals(self, other: Index) -> Condition:
+        return self._compare("eq", other)
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """An address. Arithmetic counts floats; `word`, `pointer` and `words` count 64-bit words."""
+
+    fn: Function
+    name: str
+
+    def __add__(self, floats: Index) -> Pointer:
+        if floats == 0:
+            return self
+        return Pointer(self.fn, self.fn.value(f"getelementptr float, ptr {self.name}, i64 {operand(floats)}"))
+
+    def load(self, lanes: int, used: int | None = None) -> Vector:
+        """A vector of `lanes`, of which only the first `used` are read. The rest are zero."""
+        fn, kind = self.fn, f"<{lanes} x float>"
+        if used is None or used == lanes:
+            return Vector(fn, fn.value(f"load {kind}, ptr {self.name}, align 4"), lanes)
+        if fn.target.is_x86 and fn.target.isa != "generic":
+            arguments = ("ptr", f"align 4 {self.name}"), _mask(lanes, used), (kind, "zeroinitializer")
+            return Vector(fn, fn.external(f"llvm.masked.load.v{lanes}f32.p0", kind, *arguments), lanes)
+        return self.load(used).shuffle([*range(used), *[used] * (lanes - used)], fn.splat(0.0, used))
+
+    def store(self, value: Vector, used: int | None = None) -> None:
+        """Write the first `used` lanes of `value`, and nothing past them."""
+        if used is None or used == value.lanes:
+            self.fn.line(f"store {value.kind} {value.name}, ptr {self.name}, align 4")
+        elif self.fn.target.isa == "avx512":
+            arguments = (value.kind, value.name), ("ptr", f"align 4 {self.name}"), _mask(value.lanes, used)
+            self.fn.external(f"llvm.masked.store.v{value.lanes}f32.p0", "void", *arguments)
+        else:  # AVX2's masked store is microcoded on AMD
+            self.store(value.shuffle(range(used)))
+
+    def broadcast(self, lanes: int) -> Vector:
+        return self.load(1).shuffle([0] * lanes)
+
+    def gather(self, offsets: Sequence[int], lanes: int) -> Vector:
+        """The floats at constant `offsets`, then zeros up to `lanes`."""
+        result = self.fn.splat(0.0, lanes)
+        for lane, offset in enumerate(offsets):
+            scalar = self.fn.value(f"load float, ptr {(self + offset).name}, align 4")
+            result = result.derive(f"insertelement {result.kind} {result.name}, float {scalar}, i32 {lane}")
+        return result
+
+    def prefetch(self, locality: int) -> None:
+        """Ask for this cache line: 3 for L1, 2 for L2. Any address is safe."""
+        arguments = ("ptr", self.name), ("i32", "0"), ("i32", str(locality)), ("i32", "1")
+        self.fn.external("llvm.prefetch.p0", "void", *arguments)
+
+    def int32(self, index: Index = 0) -> Int:
+        narrow = self.fn.value(f"load i32, ptr {(self + index).name}, align 4")
+        return Int(self.fn, self.fn.value(f"sext i32 {narrow} to i64"))
+
+    def words(self, count: Index) -> Pointer:
+        return self + count * 2
+
+    def word(self, index: Index = 0) -> Int:
+        return Int(self.fn, self.fn.value(f"load i64, ptr {self.words(index).name}, align 8"))
+
+    def set_word(self, value: Index) -> None:
+        self.fn.line(f"store i64 {operand(value)}, ptr {self.name}, align 8")
+
+    def pointer(self, index: Index = 0) -> Pointer:
+        return Pointer(self.fn, self.fn.value(f"load ptr, ptr {self.words(index).name}, align 8"))
+
+    def set_pointer(self, value: Pointer) -> None:
+        self.fn.line(f"store ptr {value.name}, ptr {self.name}, align 8")
+
+    def pointers(self, count: int) -> list[Pointer]:
+        return [self.pointer(index) for index in range(count)]
+
+    def atomic_word(self) -> Int:
+        return Int(self.fn, self.fn.value(f"load atomic i64, ptr {self.name} acquire, align 8"))
+
+    def atomic_add(self, amount: Index) -> Int:
+        """Add to the word here, and give what it held before."""
+        return Int(self.fn, self.fn.value(f"atomicrmw add ptr {self.name}, i64 {operand(amount)} acq_rel, align 8"))
+
+
+def _mask(lanes: int, used: int) -> tuple[str, str]:
+    return f"<{lanes} x i1>", "<" + ", ".join(f"i1 {int(lane < used)}" for lane in range(lanes)) + ">"
+
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Float32 lanes. A Python number beside one is spread over all lanes."""
+
+    fn: Function
+    name: str
+    lanes: int
+
+    @property
+    def kind(self) -> str:
+        return f"<{self.lanes} x float>"
+
+    def derive(self, instruction: str) -> Vector:
+        return Vector(self.fn, self.fn.value(instruction), self.lanes)
+
+    def _spread(self, other: Vector | float) -> str:
+        return (other if isinstance(other, Vector) else self.fn.splat(other, self.lanes)).name
+
+    def _apply(self, op: str, a: Vector | float, b: Vector | float) -> Vector:
+        return self.derive(f"{op} {self.kind} {self._spread(a)}, {self._spread(b)}")
+
+    def _intrinsic(self, name: str, *others: Vector | float) -> Vector:
+        arguments = [(self.kind, self._spread(value)) for value in (self, *others)]
+        return Vector(self.fn, self.fn.external(f"llvm.{name}.v{self.lanes}f32", self.kind, *arguments), self.lanes)
+
+    def __add__(self, other: Vector | float) -> Vector:
+        return self._apply("fadd", self, other)
+
+    def __mul__(self, other: Vector | float) -> Vector:
+        return self._apply("fmul", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __sub__(self, other: Vector | float) -> Vector:
+        return self._apply("fsub", self, other)
+
+    def __rsub__(self, other: float) -> Vector:
+        return self._apply("fsub", other, self)
+
+    def __truediv__(self, other: Vector | float) -> Vector:
+        return self._apply("fdiv", self, other)
+
+    def __rtruediv__(self, other: float) -> Vector:
+        return self._apply("fdiv", other, self)
+
+    def __neg__(self) -> Vector:
+        return self.derive(f"fneg {self.kind} {self.name}")
+
+    def __abs__(self) -> Vector:
+        return self._intrinsic("fabs")
+
+    def sqrt(self) -> Vector:
+        return self._intrinsic("sqrt")
+
+    def with_sign_of(self, other: Vector) -> Vector:
+        return self._intrinsic("copysign", other)
+
+    def times_plus(self, factor: Vector | float, addend: Vector | float) -> Vector:
+        # `llvm.fma` would become a library call on a CPU without the instruction.
+        return self._intrinsic("fmuladd", factor, addend)
+
+    def _select(self, test: str, other: Vector | float, yes: Vector | float, no: Vector | float) -> Vector:
+        mask = self.fn.value(f"fcmp {test} {self.kind} {self.name}, {self._spread(other)}")
+        choices = f"{self.kind} {self._spread(yes)}, {self.kind} {self._spread(no)}"
+        return self.derive(f"select <{self.lanes} x i1> {mask}, {choices}")
+
+    def if_below(self, bound: Vector | float, yes: Vector | float, no: Vector | float) -> Vector:
+        """`yes` in the lanes below `bound`, and `no` in the others, those with a NaN included."""
+        return self._select("olt", bound, yes, no)
+
+    def if_above(self, bound: Vector | float, yes: Vector | float, no: Vector | float) -> Vector:
+        return self._select("ogt", bound, yes, no)
+
+    def at_least(self, bound: Vector | float) -> Vector:
+        """A NaN here stays one. A NaN in `bound` is ignored."""
+        return self.if_below(bound, bound, self) if self.fn.target.is_x86 else self._intrinsic("maximum", bound)
+
+    def at_most(self, bound: Vector | float) -> Vector:
+        return self.if_above(bound, bound, self) if self.fn.target.is_x86 else self._intrinsic("minimum", bound)
+
+    def largest(self, *others: Vector) -> Vector:
+        """The maximum, which is a NaN wherever any of the vectors has one."""
+        result = self
+        for other in others:
+            result = result.at_least(other)
+        if self.fn.target.is_x86:  # one comparison finds a NaN in either of two vectors, and all ones is a NaN
+            for first in range(0, len(others), 2):
+                pair = others[first : first + 2]
+                mask = self.fn.value(f"fcmp uno {self.kind} {pair[0].name}, {pair[-1].name}")
+                ones = self.fn.value(f"sext <{self.lanes} x i1> {mask} to <{self.lanes} x i32>")
+                result = result.bits("or", ones)
+        return result
+
+    def bits(self, op: str, other: int | str) -> Vector:
+        """An integer operation (`and`, `or`, `add`, `shl`, `lshr`) on each lane's bit pattern."""
+        kind = f"<{self.lanes} x i32>"
+        pattern = self.fn.value(f"bitcast {self.kind} {self.name} to {kind}")
+        result = self.fn.value(f"{op} {kind} {pattern}, {other if isinstance(other, str) else f'splat (i32 {other})'}")
+        return self.derive(f"bitcast {kind} {result} to {self.kind}")
+
+    def shuffle(self, lanes: Sequence[int], other: Vector | None = None) -> Vector:
+        """The chosen `lanes` of this vector followed by `other`."""
+        mask = f"<{len(lanes)} x i32> <" + ", ".join(f"i32 {operator.index(lane)}" for lane in lanes) + ">"
+        sources = f"{self.kind} {self.name}, {self.kind} {other.name if other else 'poison'}"
+        return Vector(self.fn, self.fn.value(f"shufflevector {sources}, {mask}"), len(lanes))

@@ -1,0 +1,81 @@
+"""The interface that each convolution algorithm implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from autotune.jit.target import Target
+from autotune.kernels.knobs import Knob
+from autotune.kernels.layer import Layer
+from autotune.kernels.layout import Floats, Step
+from autotune.problem import ConvShape, Params
+
+MAX_SCRATCH_FLOATS = 2**26
+
+
+class Work(NamedTuple):
+    """An algorithm's own count of what it does, for the cost model. Instructions count whole vectors."""
+
+    fmas: int = 0
+    fma_slots: int = 0  # the FMAs, plus the slots lost to tiles too small to hide their latency
+    loads: int = 0  # in the inner loop
+    stores: int = 0
+    calls: int = 0  # entries to the inner loop
+    moves: int = 0  # instructions spent on packing and transforms
+    weight_bytes: int = 0  # as packed
+    weight_passes: int = 1
+    source_passes: int = 1
+    workspace_bytes: int = 0  # written by one step and read by the next
+    inner_bytes: int = 0  # reused from tile to tile, and best in L1
+    block_bytes: int = 0  # reused within an item, and best in L2
+    tile_rows: int = 1
+    tile_vectors: int = 1
+    items: int = 1  # of the main step
+    steps: int = 1
+    pixels_outer: bool = True
+
+
+class Packing(Protocol):
+    """A layout of weights. Equal packings give equal bytes, so schedules can share them."""
+
+    @property
+    def floats(self) -> int: ...
+
+    def pack(self, weights: Floats, packed: Floats) -> None:
+        """Fill all of the flat array `packed` from weights in ONNX's order."""
+
+
+class Schedule(Protocol):
+    """An algorithm with its blocking settled for one shape. Equal schedules do the same thing."""
+
+    @property
+    def packing(self) -> Packing: ...
+
+    def steps(self, layer: Layer) -> list[Step]: ...
+
+    def work(self) -> Work: ...
+
+
+class Algorithm(ABC):
+    name: str
+    version: int  # raise it when a change alters the kernels' speed: that outdates their measurements
+    knobs: Mapping[str, Knob]
+
+    def refusal(self, shape: ConvShape) -> str | None:
+        """Why the algorithm cannot take this shape, if it cannot."""
+        return None
+
+    @abstractmethod
+    def defaults(self, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
+        """Sound, legal values for exactly the knobs that matter to this shape."""
+
+    @abstractmethod
+    def schedule(self, shape: ConvShape, params: Params, threads: int, target: Target) -> Schedule | None:
+        """None if the values, each valid alone, do not go together. Sizes beyond the shape's are cut down."""
+
+    def fault(self, knob: str, value: object) -> str | None:
+        if knob not in self.knobs:
+            return f"{self.name} has no knob {knob!r}: it has {', '.join(self.knobs)}"
+        if not self.knobs[knob].accepts(value):
+            return f"{self.name}'s {knob} must be {self.knobs[knob]}, not {value!r}"
+        return None

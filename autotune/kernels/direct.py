@@ -1,0 +1,96 @@
+"""Direct convolution: the tile reads its inputs where they lie, and nothing is copied."""
+
+from dataclasses import dataclass
+
+from autotune.jit.function import Function, Routine
+from autotune.jit.target import Target
+from autotune.jit.values import Int, Pointer
+from autotune.kernels import knobs, lanewise
+from autotune.kernels.algorithm import Algorithm, Schedule, Work
+from autotune.kernels.layer import Layer, Operands
+from autotune.kernels.layout import Step
+from autotune.kernels.product import Grid, PanelPacking, Product, Tiling, default_tile, in_group
+from autotune.kernels.tile import Runs
+from autotune.problem import ConvShape, Params
+
+
+@dataclass(frozen=True)
+class DirectKernel(Routine):
+    shape: ConvShape
+    corner: int
+    product: Product
+    grid: Grid
+
+    @property
+    def callees(self) -> tuple[Routine, ...]:
+        return self.product.tiles
+
+    def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
+        cell, panel_floats = self.grid.cell(item), self.shape.depth * self.product.tiling.width
+        at = in_group(Operands.read(arguments), self.shape, cell.group)
+        with fn.loop(cell.panels[1], cell.panels[0]) as panel:
+            weights = at.weights + (cell.group * self.product.tiling.panels + panel) * panel_floats
+            ahead = at.weights + self.grid.next_panel(item, panel) * panel_floats
+            operands = at._replace(source=at.source + self.corner, weights=weights)
+            self.product.multiply(fn, operands, cell.tiles, panel, ahead)
+
+
+@dataclass(frozen=True)
+class DirectSchedule:
+    shape: ConvShape
+    tiling: Tiling
+    grid: Grid
+
+    @property
+    def packing(self) -> PanelPacking:
+        return PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width)
+
+    def steps(self, layer: Layer) -> list[Step]:
+        product = Product.into(layer, self.tiling, Runs.of(layer), layer.pitch(layer.windows), self.grid.sharers)
+        kernel = DirectKernel(self.shape, layer.corner, product, self.grid)
+        return [Step(kernel, self.grid.items, (layer.pixel_table(),))]
+
+    def work(self) -> Work:
+        shape, grid = self.shape, self.grid
+        reach = min(shape.taps, shape.stride_height * shape.stride_width * min(shape.kernel_height, 2))
+        return self.tiling.work(shape.depth, shape.groups)._replace(
+            weight_passes=grid.blocks.parts,
+            source_passes=1 if grid.pixels_outer else grid.sets.parts,
+            block_bytes=4 * grid.blocks.size * self.tiling.rows.size * shape.group_inputs * reach,
+            items=grid.items,
+            pixels_outer=grid.pixels_outer,
+        )
+
+
+class Direct(Algorithm):
+    name = "direct"
+    version = 1
+    knobs = {
+        "tile": knobs.TILE,
+        "block": knobs.SIZE,
+        "panels": knobs.SIZE,
+        "split": knobs.SPLIT,
+        **lanewise.KNOBS,
+    }
+
+    def defaults(self, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
+        if lanewise.applies(shape, target):
+            return lanewise.defaults(shape, target)
+        tile = default_tile(shape.pixels, shape.group_outputs, target)
+        # A block's inputs should stay in L2 while every panel passes over them.
+        reach = shape.group_inputs * min(shape.taps, 2 * shape.stride_height * shape.stride_width)
+        block = max(4, min(64, 49152 // (reach * knobs.pair(tile)[0])))
+        if shape.weight_count <= 16384:
+            block = 4
+        by_pixels = shape.pixels * shape.in_channels > shape.weight_count
+        panels = 0 if by_pixels or threads == 1 else 2
+        return {"tile": tile, "block": block, "panels": panels, "split": "pixels" if by_pixels else "channels"}
+
+    def schedule(self, shape: ConvShape, params: Params, threads: int, target: Target) -> Schedule | None:
+        if lanewise.applies(shape, target):
+            return lanewise.schedule(shape, params, threads, target)
+        tiling = Tiling.of(shape.pixels, shape.group_outputs, params["tile"], target)
+        if tiling is None:
+            return None
+        grid = Grid.of(tiling, shape.groups, int(params["block"]), int(params["panels"]), params["split"], threads)
+        return DirectSchedule(shape, tiling, grid)

@@ -1,0 +1,42 @@
+"""An expression of strided operands, element by element. Copies, transposes and broadcasts are all this."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune.jit.function import Function, Routine
+from autotune.jit.target import Target
+from autotune.jit.values import Int, Pointer, Vector
+from autotune.kernels.expression import Expr
+from autotune.kernels.layout import Step
+from autotune.kernels.nest import Axis, Nest, load_strided, moved, simplified
+
+
+def evaluate(fn: Function, expr: Expr, at: Sequence[Pointer], axis: Axis, lanes: int, used: int) -> Vector:
+    """`expr` over `used` elements along `axis`. Its operands follow the target in `at`."""
+    return expr.emit(fn, lambda number: load_strided(at[number + 1], axis.strides[number + 1], lanes, used), lanes)
+
+
+@dataclass(frozen=True)
+class MapKernel(Routine):
+    expr: Expr
+    nest: Nest
+
+    def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
+        axis = self.nest.axes[-1]
+        for at, count in self.nest.visit(fn, arguments.pointers(len(axis.strides)), item):
+            lanes = min(fn.lanes, 1 << (count - 1).bit_length())
+            compute = functools.partial(evaluate, fn, self.expr, axis=axis, lanes=lanes)
+            for start in range(0, count, lanes):
+                place, used = moved(at, axis, start), min(lanes, count - start)
+                place[0].store(compute(place, used=used), used)
+
+
+def map_step(expr: Expr, shape: Sequence[int], strides: Sequence[Sequence[int]], target: Target) -> Step:
+    """The operands, and so the rows of `strides`, are the result and then the expression's."""
+    axes = simplified([Axis(extent, tuple(steps)) for extent, *steps in zip(shape, *strides, strict=True)])
+    width = 1
+    if axes and axes[-1].strides[0] == 1:
+        width = target.lanes * (2 if expr.size < 12 and set(axes[-1].strides) <= {0, 1} else 1)
+    nest = Nest.of(axes, len(strides), width)
+    return Step(MapKernel(expr, nest), nest.items)

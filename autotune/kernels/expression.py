@@ -1,0 +1,107 @@
+"""Arithmetic on single elements: what an elementwise step computes, and what a convolution does before it stores."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from autotune.jit.function import Function
+from autotune.jit.values import Vector
+from autotune.kernels import transcendental
+
+_CHEAP: dict[str, Callable[..., Vector]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "abs": abs,
+    "max": Vector.largest,
+    "min": lambda a, b: -(-a).largest(-b),
+    "at_least": Vector.at_least,
+    "at_most": Vector.at_most,
+    "if_below": Vector.if_below,
+    "if_above": Vector.if_above,
+}
+_COSTLY: dict[str, Callable[..., Vector]] = {
+    "div": operator.truediv,
+    "sqrt": Vector.sqrt,
+    "exp": transcendental.exp,
+    "log": transcendental.log,
+    "erf": transcendental.erf,
+    "tanh": transcendental.tanh,
+    "sigmoid": transcendental.sigmoid,
+    "softplus": transcendental.softplus,
+}
+_OPERATIONS = _CHEAP | _COSTLY
+
+
+@dataclass(frozen=True)
+class Expr:
+    """An operation on `args`, or a leaf: a `constant`, or the `operand` whose number is `value`."""
+
+    op: str
+    args: tuple[Expr, ...] = ()
+    value: float = 0
+
+    def apply(self, op: str, *others: Expr | float) -> Expr:
+        return Expr(op, (self, *(other if isinstance(other, Expr) else constant(other) for other in others)))
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return self.apply("div", other)
+
+    def clamp(self, low: float | None, high: float | None = None) -> Expr:
+        result = self if low is None else self.apply("at_least", low)
+        return result if high is None else result.apply("at_most", high)
+
+    @property
+    def size(self) -> int:
+        return 1 + sum(arg.size for arg in self.args)
+
+    @property
+    def is_costly(self) -> bool:
+        return self.op in _COSTLY or any(arg.is_costly for arg in self.args)
+
+    def substitute(self, operands: Mapping[int, Expr]) -> Expr:
+        if self.op == "operand":
+            return operands.get(int(self.value), self)
+        return Expr(self.op, tuple(arg.substitute(operands) for arg in self.args), self.value)
+
+    def emit(self, fn: Function, load: Callable[[int], Vector], lanes: int | None = None) -> Vector:
+        """The value, given a way to `load` each operand. Equal subexpressions are computed once."""
+        known: dict[Expr, Vector] = {}
+
+        def visit(node: Expr) -> Vector:
+            if node.op == "constant":
+                return fn.splat(node.value, lanes)
+            if node not in known:
+                if node.op == "operand":
+                    known[node] = load(int(node.value))
+                elif node.op == "add" and node.args[0].op == "mul":
+                    a, b = map(visit, node.args[0].args)
+                    known[node] = a.times_plus(b, visit(node.args[1]))
+                else:
+                    known[node] = _OPERATIONS[node.op](*map(visit, node.args))
+            return known[node]
+
+        return visit(self)
+
+
+def operand(number: int) -> Expr:
+    return Expr("operand", value=number)
+
+
+def constant(value: float) -> Expr:
+    return Expr("constant", value=float(value))
+
+
+X = operand(0)

@@ -1,0 +1,92 @@
+"""A convolution as a kernel sees it: its shape, the pitches of its tensors, and what happens before the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from autotune.jit.function import Function
+from autotune.jit.values import Pointer, Vector
+from autotune.kernels.expression import Expr, X
+from autotune.kernels.layout import LINE, Floats, Table, View, round_up
+from autotune.problem import ConvShape
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """`expr` reads the sum with its bias as operand 0, the residual as 1, and per-channel constants from 2 on."""
+
+    expr: Expr = X
+    residual: bool = False
+    constants_pitch: int = 0  # 0 when there is only the bias, so that more layers share a tile
+
+    def emit(self, fn: Function, total: Vector, residual: Pointer, constants: Pointer, used: int) -> Vector:
+        def load(number: int) -> Vector:
+            if number == 0:
+                return total
+            if number == 1:
+                return residual.load(total.lanes, used)
+            return (constants + (number - 1) * self.constants_pitch).load(total.lanes)
+
+        return self.expr.emit(fn, load, total.lanes)
+
+
+def constants_pitch(channels: int) -> int:
+    """With room for a whole vector to be read from any channel on."""
+    return round_up(channels, LINE) + LINE
+
+
+def pack_constants(rows: Sequence[Floats]) -> Floats:
+    """The bias, then the epilogue's constants."""
+    packed = np.zeros((len(rows), constants_pitch(len(rows[0]))), np.float32)
+    packed[:, : len(rows[0])] = rows
+    return packed
+
+
+class Operands(NamedTuple):
+    """The arguments of every convolution step. `source` is at the first real pixel, inside its zero border."""
+
+    source: Pointer
+    target: Pointer
+    residual: Pointer  # may be the target itself
+    weights: Pointer
+    constants: Pointer
+    workspace: Pointer
+    table: Pointer
+
+    @classmethod
+    def read(cls, arguments: Pointer) -> Self:
+        return cls(*arguments.pointers(len(cls._fields)))
+
+
+@dataclass(frozen=True)
+class Layer:
+    shape: ConvShape
+    source: View
+    target: View
+    residual: View | None = None
+    epilogue: Epilogue = Epilogue()
+
+    @property
+    def corner(self) -> int:
+        """From the source's first real pixel to the first one of the first window."""
+        return -self.shape.pad_top * self.source.row - self.shape.pad_left * self.source.pixel
+
+    @property
+    def windows(self) -> View:
+        """The source's pitches from one output pixel to the next."""
+        return self.source.strided(self.shape.stride_height, self.shape.stride_width)
+
+    def pitch(self, view: View | None) -> int | None:
+        return view.pitch(self.shape.batch, self.shape.out_height, self.shape.out_width) if view else 0
+
+    def offsets(self, rows: Sequence[int], columns: Sequence[int]) -> Table:
+        """For each listed output pixel: where its window, its result and its residual lie."""
+        views = self.windows, self.target, self.residual or self.target
+        return np.stack([view.offsets(self.shape.batch, rows, columns) for view in views], axis=1).astype(np.int32)
+
+    def pixel_table(self) -> Table:
+        if all(self.pitch(view) is not None for view in (self.windows, self.target, self.residual)):
+            return np.zeros(0, np.int32)
+        return self.offsets(range(self.shape.out_height), range(self.shape.out_width))

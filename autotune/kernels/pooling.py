@@ -1,0 +1,121 @@
+"""Max and average pools, one axis after the other. Windows are clipped, so a border is never read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.jit.function import Function, Routine
+from autotune.jit.values import Index, Int, Pointer, Vector, choose
+from autotune.kernels.layout import LINE, Floats, Split, Step, View, round_up
+from autotune.kernels.reduction import IDENTITY, Kind, combine
+from autotune.problem import ConvShape
+
+_CHANNELS = 4 * LINE  # pooled together, so that a line of column results stays in L1
+
+
+@dataclass(frozen=True)
+class PoolRow(Routine):
+    """One row of outputs, from the `count` real input rows whose addresses are in `rows`.
+
+    The last address repeats up to the window's height. `scales` has an average's factor for each output.
+    """
+
+    kind: Kind
+    shape: ConvShape
+    source_pitch: int
+    target_pitch: int
+
+    @property
+    def _line_pitch(self) -> int:
+        return min(_CHANNELS, round_up(self.shape.in_channels, LINE))
+
+    @property
+    def line_floats(self) -> int:
+        return (self.shape.pad_left + self.shape.in_width + self.shape.pad_right) * self._line_pitch
+
+    def emit(self, fn: Function, rows: Pointer, count: Int, target: Pointer, scales: Pointer, line: Pointer) -> None:
+        shape, pitch = self.shape, self._line_pitch
+        for first, pad in (0, shape.pad_left), (shape.pad_left + shape.in_width, shape.pad_right):
+            with fn.loop(pad * pitch // fn.lanes) as vector:
+                (line + first * pitch + vector * fn.lanes).store(fn.splat(IDENTITY[self.kind]))
+        for first_channel, channels in fn.chunks(shape.in_channels, _CHANNELS):
+            self._down(fn, rows, count, line + shape.pad_left * pitch, first_channel, channels)
+            self._across(fn, line, target + first_channel, scales, channels)
+
+    def _down(self, fn: Function, rows: Pointer, count: Int, line: Pointer, first: Index, channels: int) -> None:
+        # A repeated row does not change a maximum, so a small one needs no loop.
+        height = self.shape.kernel_height
+        held = rows.pointers(height) if self.kind == "max" and height <= 3 else []
+        with fn.loop(self.shape.in_width) as x:
+            for channel in range(0, channels, fn.lanes):
+                offset, used = x * self.source_pitch + first + channel, min(fn.lanes, channels - channel)
+
+                def load(y: Index, offset: Index = offset, used: int = used) -> Vector:
+                    return ((held[y] if held and isinstance(y, int) else rows.pointer(y)) + offset).load(fn.lanes, used)
+
+                (line + x * self._line_pitch + channel).store(self._fold(fn, len(held) or count, load))
+
+    def _across(self, fn: Function, line: Pointer, target: Pointer, scales: Pointer, channels: int) -> None:
+        shape, pitch = self.shape, self._line_pitch
+        with fn.loop(shape.out_width) as x:
+            for channel in range(0, channels, fn.lanes):
+
+                def load(tap: Index, window: Pointer = line + x * (shape.stride_width * pitch) + channel) -> Vector:
+                    return (window + tap * (shape.dilation_width * pitch)).load(fn.lanes)
+
+                value = self._fold(fn, shape.kernel_width, load)
+                if self.kind == "sum":
+                    value *= (scales + x).broadcast(fn.lanes)
+                (target + x * self.target_pitch + channel).store(value, min(fn.lanes, channels - channel))
+
+    def _fold(self, fn: Function, count: Index, load: Callable[[Index], Vector]) -> Vector:
+        if isinstance(count, int) and count <= 5:
+            return combine(self.kind, [load(index) for index in range(count)])
+        total = fn.register(fn.splat(IDENTITY[self.kind]))
+        with fn.loop(count) as index:
+            total.set(combine(self.kind, [total.value, load(index)]))
+        return total.value
+
+
+def real_rows(shape: ConvShape) -> list[range]:
+    """The input rows under each output row."""
+    found = []
+    for y in range(shape.out_height):
+        top, step = y * shape.stride_height - shape.pad_top, shape.dilation_height
+        found.append(range(top if top >= 0 else top % step, min(shape.in_height, top + shape.kernel_height * step), step))
+    return found
+
+
+@dataclass(frozen=True)
+class PoolKernel(Routine):
+    row: PoolRow
+    source: View
+    target: View
+    bands: Split
+
+    @property
+    def callees(self) -> tuple[Routine, ...]:
+        return (self.row,)
+
+    def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
+        shape, (target, source, windows, scales) = self.row.shape, arguments.pointers(4)
+        rows, (first, stop) = scratch + self.row.line_floats, self.bands.bounds(item)
+        with fn.loop(stop, first) as index:
+            image, y = index // shape.out_height, index % shape.out_height
+            top, count = windows.int32(y * 2), windows.int32(y * 2 + 1)
+            with fn.loop(shape.kernel_height) as tap:
+                row = top + choose(count > tap, tap, count - 1) * shape.dilation_height
+                rows.words(tap).set_pointer(source + image * self.source.image + row * self.source.row)
+            result = target + image * self.target.image + y * self.target.row
+            fn.call(self.row, rows, count, result, scales + y * shape.out_width, scratch)
+
+
+def pool_step(kind: Kind, shape: ConvShape, scales: Floats, source: View, target: View, threads: int) -> Step:
+    """The operands are the target and the source. Every window must cover a real row."""
+    row = PoolRow(kind, shape, source.pixel, target.pixel)
+    rows_an_item = max(1, 8192 // (shape.in_width * shape.in_channels))
+    bands = Split.by(shape.batch * shape.out_height, rows_an_item, threads)
+    windows = np.array([(rows.start, len(rows)) for rows in real_rows(shape)], np.int32)
+    kernel = PoolKernel(row, source, target, bands)
+    return Step(kernel, bands.parts, (windows, scales), scratch=row.line_floats + 2 * shape.kernel_height)

@@ -1,0 +1,102 @@
+"""Sums and maxima of an expression along some axes: global pools, and the statistics of norms and Softmax."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from autotune.jit.function import Function, Routine
+from autotune.jit.target import Target
+from autotune.jit.values import Int, Pointer, Vector
+from autotune.kernels.elementwise import evaluate
+from autotune.kernels.expression import Expr
+from autotune.kernels.layout import Step
+from autotune.kernels.nest import Axis, Nest, moved, simplified
+
+Kind = Literal["sum", "max"]
+IDENTITY: dict[Kind, float] = {"sum": 0.0, "max": -math.inf}
+
+_LONGEST_SUM = 256  # a longer one is a sum of sums, or float32 would drop the late terms
+_Terms = Callable[[Sequence[Pointer]], list[Vector]]
+
+
+def combine(kind: Kind, values: Sequence[Vector]) -> Vector:
+    return sum(values[1:], values[0]) if kind == "sum" else values[0].largest(*values[1:])
+
+
+@dataclass(frozen=True)
+class ReduceKernel(Routine):
+    kind: Kind
+    expr: Expr
+    finish: Expr  # of the reduced value
+    nest: Nest  # over the results
+    reduced: tuple[Axis, ...]
+    horizontal: bool  # vectors run along the last reduced axis, not along the results
+
+    def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
+        for at, count in self.nest.visit(fn, arguments.pointers(len(self.nest.axes[-1].strides)), item):
+            totals = [self._across(fn, at)] if self.horizontal else self._down(fn, at, count)
+            for start, total in zip(range(0, count, fn.lanes), totals, strict=True):
+                result = self.finish.emit(fn, [total].__getitem__, total.lanes)
+                (at[0] + start).store(result, min(total.lanes, count - start))
+
+    def _down(self, fn: Function, at: Sequence[Pointer], count: int) -> list[Vector]:
+        axis, starts = self.nest.axes[-1], range(0, count, fn.lanes)
+
+        def terms(place: Sequence[Pointer]) -> list[Vector]:
+            return [
+                evaluate(fn, self.expr, moved(place, axis, start), axis, fn.lanes, min(fn.lanes, count - start))
+                for start in starts
+            ]
+
+        return self._fold(fn, at, self.reduced, terms, len(starts))
+
+    def _across(self, fn: Function, at: Sequence[Pointer]) -> Vector:
+        last, lanes = self.reduced[-1], fn.lanes
+        whole, rest = divmod(last.extent, lanes)
+        by_vectors = Axis(whole, tuple(stride * lanes for stride in last.strides))
+
+        def line(start: Sequence[Pointer]) -> list[Vector]:
+            parts = []
+            if whole:
+                parts = self._fold(fn, start, [by_vectors], lambda p: [evaluate(fn, self.expr, p, last, lanes, lanes)])
+            if rest:
+                tail = evaluate(fn, self.expr, moved(start, by_vectors, whole), last, lanes, rest)
+                parts.append(tail.shuffle([*range(rest), *[lanes] * (lanes - rest)], fn.splat(IDENTITY[self.kind])))
+            return [combine(self.kind, parts)]
+
+        [total] = self._fold(fn, at, self.reduced[:-1], line)
+        while total.lanes > 1:
+            half = total.lanes // 2
+            total = combine(self.kind, [total.shuffle(range(half)), total.shuffle(range(half, 2 * half))])
+        return total
+
+    def _fold(
+        self, fn: Function, at: Sequence[Pointer], axes: Sequence[Axis], terms: _Terms, vectors: int = 1
+    ) -> list[Vector]:
+        if not axes:
+            return terms(at)
+        axis, totals = axes[0], [fn.register(fn.splat(IDENTITY[self.kind])) for _ in range(vectors)]
+        size = 1
+        while size * _LONGEST_SUM < axis.extent:
+            size *= _LONGEST_SUM
+        for start, extent in fn.chunks(axis.extent, size):
+            inner = [Axis(extent, axis.strides), *axes[1:]] if extent > 1 else axes[1:]
+            for total, part in zip(totals, self._fold(fn, moved(at, axis, start), inner, terms, vectors), strict=True):
+                total.set(combine(self.kind, [total.value, part]))
+        return [total.value for total in totals]
+
+
+def reduce_step(
+    kind: Kind, expr: Expr, finish: Expr, shape: Sequence[int], strides: Sequence[Sequence[int]], target: Target
+) -> Step:
+    """The first row of `strides` is the result's, with zeros for the axes to reduce."""
+    axes = [Axis(extent, tuple(steps)) for extent, *steps in zip(shape, *strides, strict=True)]
+    kept = simplified([axis for axis in axes if axis.strides[0]])
+    reduced = simplified([axis for axis in axes if not axis.strides[0]], leader=1)
+    horizontal = bool(reduced) and reduced[-1].strides[1] == 1
+    width = 1
+    if kept and not horizontal and kept[-1].strides[0] == 1:
+        width = target.lanes * (4 if kept[-1].strides[1] == 1 and expr.size < 12 else 1)
+    nest = Nest.of(kept, len(strides), width, cost=math.prod(axis.extent for axis in reduced))
+    return Step(ReduceKernel(kind, expr, finish, nest, tuple(reduced), horizontal), nest.items)

@@ -1,0 +1,162 @@
+"""The generated runtime: it takes a team of threads through a table of steps, in one native call.
+
+A thread starts on its own share of a step's items, which keeps it on the same pixels from layer to
+layer, and then helps the others. A step ends when its count of finished items is full, so a thread that
+wakes late, or never, holds nobody up.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import IntEnum
+
+from autotune.jit.function import Function, Routine
+from autotune.jit.values import Condition, Index, Int, Pointer
+
+_SPINS = 200  # before a wait gives the core away on every turn, in case the thread it waits for needs it
+_CLOCK_MONOTONIC = "1"
+
+
+class Entry(IntEnum):
+    """The words of a step."""
+
+    CODE, ARGUMENTS, ITEMS, THREADS = range(4)
+
+
+class Job(IntEnum):
+    """The words of a table of steps."""
+
+    ENTRIES, COUNT, THREADS, SCRATCH, SCRATCH_PITCH = range(5)
+    COUNTERS = 5  # a row of finished items by step, then a row of claimed items for each thread's share
+    COUNTER_PITCH = 6
+    STAMPS = 7  # a timespec for the start and for each step's end, or null
+
+
+class Crew(IntEnum):
+    """The words that a team shares. Each that changes has a cache line of its own."""
+
+    SEMAPHORE, JOB, STOP, JOINED, LEFT, WORDS = 0, 16, 17, 32, 48, 64
+
+
+def _libc(fn: Function, name: str, *pointers: Pointer) -> Condition:
+    """Whether the call succeeded."""
+    status = fn.external(name, "i32", *(("ptr", pointer.name) for pointer in pointers))
+    return Condition(fn, fn.value(f"icmp eq i32 {status}, 0"))
+
+
+def _wait(fn: Function, done: Callable[[], Condition]) -> None:
+    turns = fn.counter(0)
+    with fn.forever() as leave:
+        leave.when(done())
+        turns.set_word(turns.word() + 1)
+        if fn.target.is_x86:
+            fn.external("llvm.x86.sse2.pause", "void")
+        else:
+            fn.external("llvm.aarch64.isb", "void", ("i32", "15"))
+        with fn.when(turns.word() > _SPINS):
+            _libc(fn, "sched_yield")
+
+
+@contextmanager
+def _denormals_flushed(fn: Function) -> Iterator[None]:
+    """Denormals cost some processors a hundred cycles each. The caller's rounding and traps are set aside too."""
+    if fn.target.is_x86:
+        saved, ours = fn.counter(0), fn.counter(0x9FC0)
+        fn.external("llvm.x86.sse.stmxcsr", "void", ("ptr", saved.name))
+        fn.external("llvm.x86.sse.ldmxcsr", "void", ("ptr", ours.name))
+        yield
+        fn.external("llvm.x86.sse.ldmxcsr", "void", ("ptr", saved.name))
+    else:
+        control = fn.external("llvm.aarch64.get.fpcr", "i64")
+        fn.external("llvm.aarch64.set.fpcr", "void", ("i64", str(1 << 24)))
+        yield
+        fn.external("llvm.aarch64.set.fpcr", "void", ("i64", control))
+
+
+@dataclass(frozen=True)
+class Member(Routine):
+    """One thread's way through the steps."""
+
+    def emit(self, fn: Function, job: Pointer, thread: Int) -> None:
+        scratch = job.pointer(Job.SCRATCH) + thread * job.word(Job.SCRATCH_PITCH)
+        with _denormals_flushed(fn):
+            self._stamp(fn, job, thread, 0)
+            with fn.loop(job.word(Job.COUNT)) as step:
+                entry = job.pointer(Job.ENTRIES).words(step * len(Entry))
+                finished, items = job.pointer(Job.COUNTERS).words(step), entry.word(Entry.ITEMS)
+                with fn.when(thread < entry.word(Entry.THREADS)):
+                    self._take_items(fn, entry, finished, job.word(Job.COUNTER_PITCH), thread, scratch)
+                _wait(fn, lambda: finished.atomic_word().equals(items))
+                self._stamp(fn, job, thread, step + 1)
+
+    def _take_items(
+        self, fn: Function, entry: Pointer, finished: Pointer, pitch: Int, thread: Int, scratch: Pointer
+    ) -> None:
+        items, threads, turn = entry.word(Entry.ITEMS), entry.word(Entry.THREADS), fn.counter(0)
+        with fn.forever() as all_taken:
+            owner = (thread + turn.word()) % threads
+            first, stop = owner * items // threads, (owner + 1) * items // threads
+            claimed, count = finished.words((owner + 1) * pitch), fn.counter(0)
+            with fn.forever() as share_taken:
+                share_taken.when(~(first + claimed.atomic_word() < stop))
+                item = first + claimed.atomic_add(1)
+                share_taken.when(~(item < stop))
+                fn.call_address(entry.pointer(Entry.CODE), entry.pointer(Entry.ARGUMENTS), item, scratch)
+                count.set_word(count.word() + 1)
+            with fn.when(count.word() > 0):
+                all_taken.when((finished.atomic_add(count.word()) + count.word()).equals(items))
+            turn.set_word(turn.word() + 1)
+            all_taken.when(turn.word().equals(threads))
+
+    def _stamp(self, fn: Function, job: Pointer, thread: Int, index: Index) -> None:
+        with fn.when(thread.equals(0)), fn.when(~job.word(Job.STAMPS).equals(0)):
+            place = job.pointer(Job.STAMPS).words(index * 2)
+            fn.external("clock_gettime", "i32", ("i32", _CLOCK_MONOTONIC), ("ptr", place.name))
+
+
+@dataclass(frozen=True)
+class Worker(Routine):
+    """The whole life of a pool thread."""
+
+    @property
+    def callees(self) -> tuple[Routine, ...]:
+        return (Member(),)
+
+    def emit(self, fn: Function, crew: Pointer) -> None:
+        with fn.forever() as leave:
+            with fn.forever() as woken:  # a signal ends the wait early
+                woken.when(_libc(fn, "sem_wait", crew.words(Crew.SEMAPHORE)))
+            leave.when(crew.word(Crew.STOP) > 0)
+            fn.call(Member(), crew.pointer(Crew.JOB), crew.words(Crew.JOINED).atomic_add(1) + 1)
+            crew.words(Crew.LEFT).atomic_add(1)
+
+
+@dataclass(frozen=True)
+class Leader(Routine):
+    """The caller's part: wake the workers, work, and return only when none of them is still in the job."""
+
+    pooled: bool
+
+    @property
+    def callees(self) -> tuple[Routine, ...]:
+        return (Member(),)
+
+    def emit(self, fn: Function, crew: Pointer, job: Pointer) -> None:
+        helpers, semaphore = job.word(Job.THREADS) - 1, crew.words(Crew.SEMAPHORE)
+        counters = job.pointer(Job.COUNTERS)
+        with fn.loop((helpers + 2) * job.word(Job.COUNTER_PITCH)) as index:
+            counters.words(index).set_word(0)
+        if not self.pooled:
+            fn.call(Member(), job, 0)
+            return
+        crew.words(Crew.JOB).set_pointer(job)
+        crew.words(Crew.JOINED).set_word(0)
+        crew.words(Crew.LEFT).set_word(0)
+        with fn.loop(helpers):
+            _libc(fn, "sem_post", semaphore)
+        fn.call(Member(), job, 0)
+        awake = fn.counter(helpers)
+        with fn.forever() as leave:
+            leave.when(~_libc(fn, "sem_trywait", semaphore))
+            awake.set_word(awake.word() - 1)
+        _wait(fn, lambda: crew.words(Crew.LEFT).atomic_word().equals(awake.word()))

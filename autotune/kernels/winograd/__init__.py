@@ -1,0 +1,1 @@
+"""Winograd convolution: fewer multiplications, paid for with transforms and larger weights."""

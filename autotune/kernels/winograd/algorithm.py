@@ -1,0 +1,201 @@
+"""Winograd's knobs, and the two schedules.
+
+`blocked` suits large maps: an item transforms a block of tiles, multiplies and writes back within L2.
+`shared` suits small ones: a first step transforms all tiles, then threads split the output channels, so
+each weight is read once.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune.jit.target import Target
+from autotune.kernels import knobs
+from autotune.kernels.algorithm import MAX_SCRATCH_FLOATS, Algorithm, Schedule, Work
+from autotune.kernels.layer import Layer
+from autotune.kernels.layout import Split, Step, Table, View, ceil_div, round_up, staggered
+from autotune.kernels.product import Grid, Product, Tiling, default_tile
+from autotune.kernels.tile import Runs, Tile
+from autotune.kernels.winograd.kernel import Scatter, ScatterKernel, WinogradKernel
+from autotune.kernels.winograd.matrices import MOST_POINTS, Axis
+from autotune.kernels.winograd.transforms import InputTransform, OutputTransform, WinogradPacking
+from autotune.problem import ConvShape, Params
+
+
+def _starts(size: int, outputs: int, dilation: int) -> list[int]:
+    """Each tile's first output. With dilation, a tile's outputs lie as far apart as the filter's taps."""
+    return [first + phase for first in range(0, size, outputs * dilation) for phase in range(min(dilation, size - first))]
+
+
+def _axes(shape: ConvShape, m: tuple[int, int]) -> tuple[Axis, Axis]:
+    """With as many outputs as asked for, or as the points and the image allow, in as few tiles."""
+
+    def axis(outputs: int, size: int, taps: int, stride: int, dilation: int) -> Axis:
+        phase_taps = ceil_div(taps, stride)
+        outputs = 1 if phase_taps == 1 else min(outputs, MOST_POINTS + 1 - phase_taps)
+        return Axis(Split.by(ceil_div(size, dilation), outputs).size, taps, stride)
+
+    return (
+        axis(m[0], shape.out_height, shape.kernel_height, shape.stride_height, shape.dilation_height),
+        axis(m[1], shape.out_width, shape.kernel_width, shape.stride_width, shape.dilation_width),
+    )
+
+
+def _tile_count(shape: ConvShape, vertical: Axis, horizontal: Axis) -> int:
+    rows = _starts(shape.out_height, vertical.outputs, shape.dilation_height)
+    return shape.batch * len(rows) * len(_starts(shape.out_width, horizontal.outputs, shape.dilation_width))
+
+
+@dataclass(frozen=True)
+class WinogradSchedule:
+    shape: ConvShape
+    vertical: Axis
+    horizontal: Axis
+    tiling: Tiling
+    grid: Grid
+    panels: int
+    bands: Split | None  # of the tiles, when a step of its own transforms them
+
+    @property
+    def packing(self) -> WinogradPacking:
+        return WinogradPacking(self.shape.weight_shape, self.vertical, self.horizontal, self.tiling.width)
+
+    @property
+    def _planes(self) -> int:
+        return self.vertical.products * self.horizontal.products
+
+    @property
+    def _block(self) -> int:
+        return self.grid.blocks.size * self.tiling.rows.size
+
+    @property
+    def _tile_pitch(self) -> int:
+        channels = round_up(self.shape.in_channels, self.tiling.lanes)
+        return staggered(channels) if channels % 256 == 0 else channels
+
+    @property
+    def _input_pitch(self) -> int:
+        return staggered((self.tiling.rows.total if self.bands else self._block) * self._tile_pitch)
+
+    @property
+    def _product_pitch(self) -> int:
+        return staggered(self._block * self.panels * self.tiling.width)
+
+    @property
+    def floats(self) -> int:
+        return self._planes * (self._input_pitch + self._product_pitch)
+
+    def steps(self, layer: Layer) -> list[Step]:
+        shape, tiling, axes = self.shape, self.tiling, (self.vertical, self.horizontal)
+        table, width = self._table(layer), self.panels * tiling.width
+
+        def pitches(view: View | None) -> tuple[int, int]:
+            return (view.row * shape.dilation_height, view.pixel * shape.dilation_width) if view else (0, 0)
+
+        transform = InputTransform(*axes, shape.in_channels, *pitches(layer.source), self._input_pitch)
+        scatter = Scatter(transform, layer.corner, self._tile_pitch)
+        stores = pitches(layer.target), pitches(layer.residual), int(table[:, 4].min()), layer.epilogue
+        counts = dict.fromkeys((min(width, shape.out_channels), (shape.out_channels - 1) % width + 1))
+        gathers = tuple(OutputTransform(*axes, count, self._product_pitch, *stores) for count in counts)
+        # Products fill whole vectors, as the transform back reads them.
+        padded = replace(tiling, channels=round_up(tiling.channels, tiling.lanes))
+        tile = Tile(tiling.rows.size, tiling.width, tiling.width, Runs(shape.in_channels), self._tile_pitch, width)
+        product = Product.of(padded, tile, self.grid.sharers, self.packing.floats)
+        kernel = WinogradKernel(scatter, bool(self.bands), product, self.grid, self.panels, gathers)
+        if not self.bands:
+            return [Step(kernel, self.grid.items, (table,), scratch=self.floats)]
+        return [
+            Step(ScatterKernel(scatter, self.bands), self.bands.parts, (table,), 0, self._planes * self._input_pitch),
+            Step(kernel, self.grid.items, (table,), scratch=self._planes * self._product_pitch),
+        ]
+
+    def _table(self, layer: Layer) -> Table:
+        shape = self.shape
+        rows = _starts(shape.out_height, self.vertical.outputs, shape.dilation_height)
+        columns = _starts(shape.out_width, self.horizontal.outputs, shape.dilation_width)
+        heights = [min(self.vertical.outputs, ceil_div(shape.out_height - y, shape.dilation_height)) for y in rows]
+        widths = [min(self.horizontal.outputs, ceil_div(shape.out_width - x, shape.dilation_width)) for x in columns]
+        sizes = np.stack(np.meshgrid(heights, widths, indexing="ij"), axis=-1).reshape(-1, 2)
+        return np.hstack([layer.offsets(rows, columns), np.tile(sizes, (shape.batch, 1))]).astype(np.int32)
+
+    def work(self) -> Work:
+        shape, grid, vertical, horizontal = self.shape, self.grid, self.vertical, self.horizontal
+        copies = 1 if self.bands else grid.sets.parts
+        # A load, a store and about three operations for each value of each pass.
+        scatter = 5 * (vertical.span + vertical.products) * horizontal.products * copies
+        gather = 4 * (vertical.products + vertical.outputs) * horizontal.products
+        vectors = (ceil_div(channels, self.tiling.lanes) for channels in (shape.in_channels, shape.out_channels))
+        return self.tiling.work(shape.in_channels, self._planes)._replace(
+            moves=self.tiling.rows.total * (scatter * next(vectors) + gather * next(vectors)),
+            weight_passes=grid.blocks.parts,
+            source_passes=copies,
+            workspace_bytes=4 * self._planes * self._input_pitch if self.bands else 0,
+            block_bytes=4 * self._planes * (self._block * self._tile_pitch + self._product_pitch),
+            items=grid.items,
+            steps=2 if self.bands else 1,
+            pixels_outer=grid.pixels_outer,
+        )
+
+
+class Winograd(Algorithm):
+    name = "winograd"
+    version = 1
+    knobs = {
+        "m": knobs.Pair((7, 7)),
+        "tile": knobs.TILE,
+        "block": knobs.SIZE,
+        "panels": knobs.Count(1, 256),
+        "schedule": knobs.Choice(("blocked", "shared")),
+    }
+
+    def refusal(self, shape: ConvShape) -> str | None:
+        axes = (
+            (shape.kernel_height, shape.stride_height, shape.dilation_height),
+            (shape.kernel_width, shape.stride_width, shape.dilation_width),
+        )
+        if shape.groups > 1:
+            return "it has groups"
+        if any(stride > 2 or (stride > 1 and dilation > 1) for _, stride, dilation in axes):
+            return "its stride is above 2, or comes with dilation"
+        if all(taps <= stride for taps, stride, _ in axes):
+            return "its windows do not overlap, so there is nothing to save"
+        if any(ceil_div(taps, stride) >= MOST_POINTS for taps, stride, _ in axes):
+            return "its kernel is too large to transform accurately"
+        if shape.in_channels > 8192:
+            return "it has too many input channels"
+        return None
+
+    def defaults(self, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
+        def cost(m: int) -> float:
+            """Per weight: the products, or reading the weight from memory, which takes as long as some 14 tiles."""
+            vertical, horizontal = _axes(shape, (m, m))
+            tiles = _tile_count(shape, vertical, horizontal)
+            return vertical.products * horizontal.products * (max(tiles, 14) + 2)
+
+        m = min(range(2, 7 if shape.stride_height * shape.stride_width == 1 else 5), key=cost)
+        vertical, horizontal = _axes(shape, (m, m))
+        tiles, planes = _tile_count(shape, vertical, horizontal), vertical.products * horizontal.products
+        shared = tiles <= 36 * threads and tiles * planes * shape.in_channels <= MAX_SCRATCH_FLOATS // 4
+        return {
+            "m": f"{m}x{m}",
+            "tile": default_tile(max(3, min(tiles, 24)), shape.out_channels, target),
+            "block": 36 if shared else 24,
+            "panels": 1 if shared else 2,
+            "schedule": "shared" if shared else "blocked",
+        }
+
+    def schedule(self, shape: ConvShape, params: Params, threads: int, target: Target) -> Schedule | None:
+        vertical, horizontal = _axes(shape, knobs.pair(params["m"]))
+        tiles = _tile_count(shape, vertical, horizontal)
+        tiling = Tiling.of(tiles, shape.out_channels, params["tile"], target)
+        if tiling is None:
+            return None
+        panels = min(int(params["panels"]), tiling.panels)
+        bundles, block = replace(tiling, width=panels * tiling.width), ceil_div(int(params["block"]), tiling.rows.size)
+        if params["schedule"] == "shared":
+            grid = replace(Grid.of(bundles, 1, block, 1, "channels", threads), pixels_outer=True)
+            bands = Split.by(tiles, 4, threads)
+        else:
+            grid, bands = Grid.of(bundles, 1, block, 0, "pixels", threads), None
+        schedule = WinogradSchedule(shape, vertical, horizontal, tiling, grid, panels, bands)
+        return schedule if schedule.floats <= MAX_SCRATCH_FLOATS else None

@@ -1,0 +1,126 @@
+"""One tile's way into Winograd's domain and back, and the weights'. Vectors run over channels.
+
+A tile at the edge overhangs the image. In place of inputs that no real output needs, it reads the last
+that one does, so it touches nothing outside the convolution's own padding, and no stale value gets in.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.jit.function import Function, Routine
+from autotune.jit.values import Int, Pointer, minimum
+from autotune.kernels.layer import Epilogue
+from autotune.kernels.layout import LINE, Floats, ceil_div
+from autotune.kernels.winograd.matrices import Axis, apply
+
+_CHANNELS = 2 * LINE  # transformed together, so that the half-way values stay in L1
+
+
+@dataclass(frozen=True)
+class WinogradPacking:
+    """Transformed weights as `[panel][plane][input channel][width]`."""
+
+    shape: tuple[int, int, int, int]
+    vertical: Axis
+    horizontal: Axis
+    width: int
+
+    @property
+    def floats(self) -> int:
+        planes = self.vertical.products * self.horizontal.products
+        return ceil_div(self.shape[0], self.width) * planes * self.shape[1] * self.width
+
+    def pack(self, weights: Floats, packed: Floats) -> None:
+        outputs, inputs = self.shape[:2]
+        transform = np.kron(self.vertical.weights, self.horizontal.weights).astype(np.float32)
+        panels = packed.reshape(-1, len(transform), inputs * self.width)
+        taps = np.zeros((transform.shape[1], inputs, self.width), np.float32)
+        for panel, first in zip(panels, range(0, outputs, self.width), strict=True):
+            filters = weights[first : first + self.width].reshape(-1, inputs, len(taps))
+            taps[..., : len(filters)] = filters.transpose(2, 1, 0)
+            taps[..., len(filters) :] = 0
+            np.matmul(transform, taps.reshape(len(taps), -1), out=panel)
+
+
+@dataclass(frozen=True)
+class InputTransform(Routine):
+    """`rows` and `columns` count the tile's real outputs. Whole vectors are written to each plane."""
+
+    vertical: Axis
+    horizontal: Axis
+    channels: int
+    row_pitch: int
+    pixel_pitch: int
+    plane_pitch: int
+
+    def emit(self, fn: Function, source: Pointer, planes: Pointer, rows: Int, columns: Int) -> None:
+        vertical, horizontal = self.vertical, self.horizontal
+        halfway = fn.stack(vertical.span * horizontal.products * _CHANNELS)
+        half_row = horizontal.products * _CHANNELS
+        last_row = (rows - 1) * vertical.stride + (vertical.taps - 1)
+        last_column = (columns - 1) * horizontal.stride + (horizontal.taps - 1)
+        offsets = [
+            (x if x < horizontal.taps else minimum(x, last_column)) * self.pixel_pitch for x in range(horizontal.span)
+        ]
+        for first, count in fn.chunks(self.channels, _CHANNELS):
+            with fn.loop(vertical.span) as y:
+                line = source + minimum(y, last_row) * self.row_pitch + first
+                for channel, used in fn.chunks(count, fn.lanes):
+                    pixels, out = line + channel, halfway + y * half_row + channel
+                    for x, value in apply(horizontal.inputs, lambda x: (pixels + offsets[x]).load(fn.lanes, used)):  # noqa: B023
+                        (out + x * _CHANNELS).store(value)
+            with fn.loop(horizontal.products) as column, fn.loop(ceil_div(count, fn.lanes)) as vector:
+                half = halfway + column * _CHANNELS + vector * fn.lanes
+                out = planes + column * self.plane_pitch + first + vector * fn.lanes
+                for row, value in apply(vertical.inputs, lambda row: (half + row * half_row).load(fn.lanes)):  # noqa: B023
+                    (out + row * horizontal.products * self.plane_pitch).store(value)
+
+
+@dataclass(frozen=True)
+class OutputTransform(Routine):
+    """Transforms `channels` products back, applies the epilogue, and stores the real `rows` and `columns`."""
+
+    vertical: Axis
+    horizontal: Axis
+    channels: int
+    plane_pitch: int
+    target_pitches: tuple[int, int]  # of rows and pixels
+    residual_pitches: tuple[int, int]
+    fewest_columns: int  # in any tile
+    epilogue: Epilogue
+
+    def emit(
+        self,
+        fn: Function,
+        planes: Pointer,
+        target: Pointer,
+        residual: Pointer,
+        constants: Pointer,
+        rows: Int,
+        columns: Int,
+    ) -> None:
+        vertical, horizontal = self.vertical, self.horizontal
+        half_row, plane_row = horizontal.products * _CHANNELS, horizontal.products * self.plane_pitch
+        halfway = fn.stack(vertical.outputs * half_row)
+        for first, count in fn.chunks(self.channels, _CHANNELS):
+            with fn.loop(horizontal.products) as column, fn.loop(ceil_div(count, fn.lanes)) as vector:
+                products = planes + column * self.plane_pitch + first + vector * fn.lanes
+                out = halfway + column * _CHANNELS + vector * fn.lanes
+                for row, value in apply(vertical.results, lambda row: (products + row * plane_row).load(fn.lanes)):  # noqa: B023
+                    (out + row * half_row).store(value)
+            with fn.loop(rows) as y:
+                for channel, used in fn.chunks(count, fn.lanes):
+                    out = target + y * self.target_pitches[0] + first + channel
+                    addend = residual + y * self.residual_pitches[0] + first + channel
+                    half = halfway + y * half_row + channel
+                    self._finish_row(fn, half, out, addend, constants + first + channel, columns, used)
+
+    def _finish_row(
+        self, fn: Function, half: Pointer, out: Pointer, addend: Pointer, constants: Pointer, columns: Int, used: int
+    ) -> None:
+        bias = constants.load(fn.lanes)
+        for x, value in apply(self.horizontal.results, lambda x: (half + x * _CHANNELS).load(fn.lanes)):
+            with fn.when(x < self.fewest_columns or columns > x):
+                result = self.epilogue.emit(fn, value + bias, addend + x * self.residual_pitches[1], constants, used)
+                (out + x * self.target_pitches[1]).store(result, used)

@@ -1,0 +1,45 @@
+"""Random convolutions and configurations, for the property tests."""
+
+from autotune.errors import AutotuneError
+from autotune.kernels import knobs
+from autotune.kernels.registry import schedule
+from autotune.problem import Config, ConvShape, Problem
+
+
+def random_shape(random):
+    groups = random.choice([1, 1, 1, 1, 2, 3, 5, 19, 32])
+    if groups == 1:
+        inputs, outputs = (random.choice([1, 3, 8, 16, 17, 24, 37, 64, 70]) for _ in range(2))
+    else:
+        inputs, outputs = random.choice([(1, 1), (1, 1), (1, 2), (2, 2), (4, 4), (8, 8), (1, 16), (3, 5), (9, 18)])
+    kernel = random.choice([(1, 1), (3, 3), (3, 3), (5, 5), (1, 7), (7, 1), (2, 4), (7, 7), (1, 12)])
+    strides = random.choice([(1, 1), (1, 1), (1, 1), (2, 2), (2, 1), (1, 3)])
+    dilations = random.choice([(1, 1), (1, 1), (1, 1), (2, 2), (1, 3)])
+    pads = random.choice([[0] * 4, [kernel[0] // 2, kernel[1] // 2] * 2, [random.randrange(6) for _ in range(4)]])
+    sizes = random.randint(1, 3), inputs * groups, random.randint(1, 19), random.randint(1, 23), outputs * groups
+    try:
+        return ConvShape(*sizes, *kernel, *strides, *dilations, *pads, groups)
+    except AutotuneError:
+        return random_shape(random)
+
+
+def random_value(random, knob):
+    if isinstance(knob, knobs.Choice):
+        return random.choice(knob.options)
+    if isinstance(knob, knobs.Pair):
+        return f"{random.randint(1, min(knob.most[0], 14))}x{random.randint(1, knob.most[1])}"
+    return max(knob.least, min(knob.most, random.choice([0, 1, 2, 3, 5, 8, 24, 100])))
+
+
+def random_case(random, algorithm, target):
+    """A problem that the algorithm takes, and a legal configuration for it."""
+    while algorithm.refusal(shape := random_shape(random)):
+        pass
+    problem = Problem((shape,), random.random() < 0.5, random.choice(["clamp", "clamp", "transcendental"]))
+    while True:
+        params = {name: random_value(random, knob) for name, knob in algorithm.knobs.items()}
+        config = Config.of(algorithm.name, params, random.choice([1, 2, 3, 7]))
+        try:
+            return problem, config, schedule(shape, config, target)
+        except AutotuneError:
+            continue

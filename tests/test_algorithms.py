@@ -1,0 +1,98 @@
+"""Every algorithm against the float64 reference, between guard zones."""
+
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+from random_layers import random_case, random_shape
+
+from autotune.engine.team import Team
+from autotune.errors import AutotuneError
+from autotune.jit.cache import CodeCache
+from autotune.jit.library import Library
+from autotune.jit.target import host_target
+from autotune.kernels.registry import ALGORITHMS, schedule
+from autotune.kernels.winograd.matrices import Axis
+from autotune.problem import Config, ConvShape, Problem
+from autotune.tuning.fixture import Fixture
+from autotune.tuning.reference import convolve
+
+HOST = host_target()
+
+
+@pytest.fixture(scope="module")
+def team():
+    return Team(CodeCache(HOST))
+
+
+def fault(fixture, settled, threads, target, team, steps=None):
+    steps = steps or settled.steps(fixture.layer)
+    library = Library([step.kernel for step in steps], CodeCache(target))
+    return fixture.fault(settled.packing, steps, threads, library, team)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("seed", range(40))
+def test_random_shapes_and_configurations(name, seed, team):
+    random = Random(f"{name} {seed}")
+    problem, config, settled = random_case(random, ALGORITHMS[name], HOST)
+    fixture = Fixture(problem, seed, margin=random.choice([0, 0, 1, 3]))
+    assert fault(fixture, settled, config.threads, HOST, team) is None, (str(problem.shape), config)
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_defaults_are_legal_wherever_the_algorithm_applies(name):
+    random = Random(name)
+    shapes = [random_shape(random) for _ in range(200)]
+    shapes += map(ConvShape.parse, ["64x64x224x224->64 k3x3 p1", "1x25088x1x1->4096 k1x1", "1x7919x9x9->8 k3x3"])
+    for shape in shapes:
+        if not ALGORITHMS[name].refusal(shape):
+            assert schedule(shape, Config(name, (), 2), HOST).work().items >= 1
+
+
+def test_reference_is_the_definition():
+    shape = ConvShape.parse("2x4x5x6->6 k2x3 s2x1 d1x2 p1,0,2,3 g2")
+    random = np.random.default_rng(0)
+    image, weights = random.normal(size=(2, 5, 6, 4)), random.normal(size=shape.weight_shape)
+    expected = np.zeros((2, shape.out_height, shape.out_width, 6))
+    for n, y, x, out, channel, i, j in np.ndindex(*expected.shape, *shape.weight_shape[1:]):
+        row, column = 2 * y + i - 1, x + 2 * j
+        if 0 <= row < 5 and column < 6:
+            expected[n, y, x, out] += image[n, row, column, out // 3 * 2 + channel] * weights[out, channel, i, j]
+    np.testing.assert_allclose(convolve(shape, image, weights), expected, atol=1e-12)
+
+
+def test_the_check_sees_missing_work_and_stray_writes(team):
+    fixture = Fixture(Problem((ConvShape.parse("1x8x9x9->8 k3x3"),)))
+    settled = schedule(fixture.problem.shape, Config.of("im2col", {"rows": 12}, 1), HOST)
+    [step] = settled.steps(fixture.layer)
+    assert "off by nan" in fault(fixture, settled, 1, HOST, team, [replace(step, items=step.items - 1)])
+    assert "outside" in fault(fixture, settled, 1, HOST, team, [replace(step, scratch=step.scratch - 32)])
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(1, 1), (2, 1), (3, 1), (5, 1), (7, 1), (3, 2), (4, 2), (7, 2)])
+def test_winograd_matrices_compute_a_correlation(taps, stride):
+    random = np.random.default_rng(taps)
+    for outputs in range(1, 10 - -(-taps // stride)):
+        axis = Axis(outputs, taps, stride)
+        signal, kernel = random.normal(size=axis.span), random.normal(size=taps)
+        found = axis.results @ ((axis.weights @ kernel) * (axis.inputs @ signal))
+        np.testing.assert_allclose(found, np.correlate(signal, kernel)[::stride], atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (Config.of("fft", {}, 1), "no algorithm 'fft'"),
+        (Config.of("direct", {"tile": "6x2; call"}, 1), "tile must be a pair"),
+        (Config.of("direct", {"tile": "30x8"}, 1), "not legal"),
+        (Config.of("direct", {"block": -1}, 1), "block must be a whole number"),
+        (Config.of("direct", {"mc": 4}, 1), "no knob 'mc'"),
+        (Config.of("direct", {}, 0), "threads must be"),
+        (Config.of("winograd", {}, 1), "nothing to save"),
+    ],
+)
+def test_bad_configurations_never_reach_the_generator(config, cause):
+    with pytest.raises(AutotuneError, match=cause):
+        schedule(ConvShape.parse("1x64x14x14->256 k1x1"), config, HOST)
