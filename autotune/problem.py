@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, fields
+from numbers import Integral
 from typing import Literal, Self
 
 from autotune.errors import AutotuneError
@@ -19,6 +20,12 @@ _SHAPE = re.compile(
     rf"{_N}x{_N}x{_N}x{_N}->{_N} k{_N}x{_N}(?: s{_N}(?:x{_N})?)?(?: d{_N}(?:x{_N})?)?"
     rf"(?: p{_N}(?:,{_N},{_N},{_N})?)?(?: g{_N})?"
 )
+
+
+def checked_threads(threads: object) -> int:
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
+        raise AutotuneError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    return int(threads)
 
 
 @dataclass(frozen=True, order=True)

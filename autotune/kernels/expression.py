@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from autotune.jit.function import Function
@@ -71,10 +71,16 @@ class Expr:
     def is_costly(self) -> bool:
         return self.op in _COSTLY or any(arg.is_costly for arg in self.args)
 
+    def nodes(self) -> Iterator[Expr]:
+        yield self
+        for arg in self.args:
+            yield from arg.nodes()
+
+    def replace(self, parts: Mapping[Expr, Expr]) -> Expr:
+        return parts.get(self) or Expr(self.op, tuple(arg.replace(parts) for arg in self.args), self.value)
+
     def substitute(self, operands: Mapping[int, Expr]) -> Expr:
-        if self.op == "operand":
-            return operands.get(int(self.value), self)
-        return Expr(self.op, tuple(arg.substitute(operands) for arg in self.args), self.value)
+        return self.replace({operand(number): value for number, value in operands.items()})
 
     def emit(self, fn: Function, load: Callable[[int], Vector], lanes: int | None = None) -> Vector:
         """The value, given a way to `load` each operand. Equal subexpressions are computed once."""

@@ -7,7 +7,7 @@ from autotune.kernels.direct import Direct
 from autotune.kernels.gemm import Gemm
 from autotune.kernels.im2col import Im2col
 from autotune.kernels.winograd.algorithm import Winograd
-from autotune.problem import MAX_THREADS, Config, ConvShape
+from autotune.problem import Config, ConvShape, checked_threads
 
 ALGORITHMS: dict[str, Algorithm] = {algorithm.name: algorithm for algorithm in (Im2col(), Gemm(), Direct(), Winograd())}
 
@@ -21,8 +21,7 @@ def algorithm_named(name: str) -> Algorithm:
 def schedule(shape: ConvShape, config: Config, target: Target) -> Schedule:
     """Check `config` and settle it for `shape`. Knobs that it leaves out take their defaults."""
     algorithm = algorithm_named(config.algorithm)
-    if not 1 <= config.threads <= MAX_THREADS:
-        raise AutotuneError(f"threads must be from 1 to {MAX_THREADS}, not {config.threads}")
+    checked_threads(config.threads)
     for knob, value in config.knobs:
         if fault := algorithm.fault(knob, value):
             raise AutotuneError(fault)

@@ -66,12 +66,11 @@ def prepare(node: onnx.NodeProto, opset: int, override: Override | None = None) 
     It never writes to its inputs, but its outputs may be views of them, or read-only. `override` is asked first for
     each node inside a subgraph.
     """
-    name = node.name or next(filter(None, node.output), "")
-    label, outputs = f"node {name!r} ({node.op_type})", len(node.output)
+    outputs = len(node.output)
     try:
         kernel = _kernel(node, opset, override)
     except Exception as error:
-        raise _failure(label, error) from error
+        raise failure(node, error) from error
     named = max((i + 1 for i, output in enumerate(node.output) if output), default=0)
 
     def run(inputs: Sequence[Any]) -> Sequence[Any]:
@@ -82,13 +81,14 @@ def prepare(node: onnx.NodeProto, opset: int, override: Override | None = None) 
             if len(values) < named:
                 raise ValueError(f"it names {named} outputs, but yields {len(values)}")
         except Exception as error:
-            raise _failure(label, error) from error
+            raise failure(node, error) from error
         return [np.asarray(v) if isinstance(v, np.generic) else v for v in values] + [None] * (outputs - len(values))
 
     return run
 
 
-def _kernel(node: onnx.NodeProto, opset: int, override: Override | None) -> Callable[..., Any]:
+def parse(node: onnx.NodeProto, opset: int) -> Node:
+    """The node checked against its schema, with its opset's defaults. Raises ValueError."""
     if node.domain not in ("", "ai.onnx"):
         raise ValueError(f"the domain {node.domain!r} is not supported: export with standard operators only")
     if not is_supported(node.op_type, opset):
@@ -102,7 +102,16 @@ def _kernel(node: onnx.NodeProto, opset: int, override: Override | None) -> Call
     given = attributes(node)
     if missing := [name for name, formal in schema.attributes.items() if formal.required and name not in given]:
         raise ValueError(f"its attribute {missing[0]} is required")
-    parsed = Node(node.op_type, opset, _defaults(node.op_type, opset) | given, len(node.output))
+    return Node(node.op_type, opset, _defaults(node.op_type, opset) | given, len(node.output))
+
+
+def evaluate(node: Node, *inputs: Any) -> Any:
+    """The bare result of an operator that is implemented here and has no subgraph."""
+    return _KERNELS[node.op_type](node, *inputs)
+
+
+def _kernel(node: onnx.NodeProto, opset: int, override: Override | None) -> Callable[..., Any]:
+    parsed = parse(node, opset)
     if node.op_type in _KERNELS:
         return partial(_KERNELS[node.op_type], parsed)
     if node.op_type not in control.KERNELS:
@@ -125,6 +134,12 @@ def _defaults(op_type: str, opset: int) -> dict[str, Any]:
     return attributes(onnx.NodeProto(attribute=[value for value in values if value.name]))
 
 
-def _failure(label: str, error: Exception) -> AutotuneError:
+def name_of(node: onnx.NodeProto) -> str:
+    """A nameless node goes by its first output."""
+    return str(node.name or next(filter(None, node.output), ""))
+
+
+def failure(node: onnx.NodeProto, error: Exception) -> AutotuneError:
+    label = f"node {name_of(node)!r} ({node.op_type})"
     plain = isinstance(error, AutotuneError | ValueError | IndexError) and str(error)
     return AutotuneError(printable(f"{label}: {plain or f'{type(error).__name__}: {error}'}"))

@@ -1,0 +1,118 @@
+"""From a model and its inputs' shapes to a graph: fold what is constant, compile what has a rule, and leave
+the rest to NumPy."""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from autotune.errors import AutotuneError
+from autotune.graph import fusion, ordering
+from autotune.graph.builder import Builder, Declined
+from autotune.graph.model import Model
+from autotune.graph.ops import Graph, Host
+from autotune.graph.ports import static_shape
+from autotune.graph.rules import RULES
+from autotune.graph.values import Constant, Ref, Shape, Slot, Value
+from autotune.operators import captured, is_random, prepare
+from autotune.operators.dispatch import failure, name_of, parse
+
+# ONNX's shape inference takes a subgraph's word for its shapes, and rounds these otherwise than ONNX Runtime.
+_NOT_INFERRED = {"If", "Loop", "Scan", "Range", "Resize", "Upsample", "MaxUnpool", "ConvTranspose"}
+
+
+def lower(model: Model, shapes: Mapping[str, Shape | None]) -> Graph:
+    """`shapes` has every input that a run will be given, with None for one that is no tensor."""
+    inputs = {name: Slot(name, model.ports[name].dtype, shape) for name, shape in shapes.items()}
+    scope: dict[str, Value] = {**model.constants, **inputs}
+    lowering = _Lowering(model.opset)
+    with np.errstate(all="ignore"):
+        lowering.walk(model.nodes, scope, [port.name for port in model.outputs])
+        outputs = {}
+        for port in model.outputs:
+            lowering.builder.name, lowering.builder.op_type = port.name, "Output"
+            outputs[port.name] = lowering.builder.host(scope[port.name])
+        ops = fusion.fuse(ordering.needed(lowering.builder.ops, outputs.values()))
+    known = {name: shape for name, shape in shapes.items() if shape is not None}
+    return Graph(known, ordering.grouped(ops), inputs, outputs)
+
+
+class _Lowering:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.builder = Builder()
+
+    def walk(self, nodes: Sequence[onnx.NodeProto], scope: MutableMapping[str, Value], results: Iterable[str]) -> None:
+        reads = [[*node.input, *captured(node)] for node in nodes]
+        wanted = {*results, *(name for names in reads for name in names)} - {""}
+        for node, names in zip(nodes, reads, strict=True):
+            self.builder.name, self.builder.op_type = name_of(node), node.op_type
+            count = max((index + 1 for index, name in enumerate(node.output) if name in wanted), default=0)
+            try:
+                values = self._node(node, [scope[name] if name else None for name in names], count, scope)
+            except (AutotuneError, ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+                raise (error if str(error).startswith("node ") else failure(node, error)) from None
+            scope.update(zip(node.output, values, strict=False))
+
+    def _node(
+        self, node: onnx.NodeProto, inputs: list[Value | None], count: int, scope: MutableMapping[str, Value]
+    ) -> Sequence[Value]:
+        """At least the first `count` outputs."""
+        first = inputs[0] if inputs else None
+        if first is not None:
+            if node.op_type == "Identity":
+                return [first]
+            if node.op_type == "If" and isinstance(first, Constant):
+                return self._branch(parse(node, self.opset)["then_branch" if first.load().item() else "else_branch"], scope)
+            if node.op_type in ("Shape", "Size") and first.shape is not None:
+                inputs = [Constant.of(np.broadcast_to(np.float32(0), first.shape))]
+        if all(value is None or isinstance(value, Constant) for value in inputs) and not is_random(node):
+            results = prepare(node, self.opset)([value.load() if isinstance(value, Constant) else None for value in inputs])
+            if all(isinstance(result, np.ndarray) for result in results[:count]):
+                return [Constant.of(result) for result in results[:count]]
+        elif node.op_type in RULES:
+            try:
+                compiled = RULES[node.op_type](self.builder, parse(node, self.opset), *inputs)
+            except Declined:
+                compiled = []
+            if len(refs := [compiled] if isinstance(compiled, Ref) else compiled) >= max(count, 1):
+                return refs
+        held = tuple(None if value is None else self.builder.host(value) for value in inputs)
+        operator = prepare(node, self.opset)
+        return self.builder.add(Host, operator=operator, inputs=held, outputs=self._results(node, held)).outputs
+
+    def _branch(self, body: onnx.GraphProto, outer: MutableMapping[str, Value]) -> list[Value]:
+        own: dict[str, Value] = {tensor.name: Constant.of(onnx.numpy_helper.to_array(tensor)) for tensor in body.initializer}
+        scope, names = ChainMap(own, outer), [output.name for output in body.output]
+        self.walk(body.node, scope, names)
+        return [scope[name] for name in names]
+
+    def _results(self, node: onnx.NodeProto, inputs: Sequence[Constant | Slot | None]) -> tuple[Slot, ...]:
+        """Slots for a NumPy node's outputs, with what can be known of them now, so that native code can follow."""
+        types: dict[str, Any] = {}
+        given = {name: value for name, value in zip(node.input, inputs, strict=False) if value is not None}
+        typed = {name: (value.dtype, value.shape) for name, value in given.items() if value.dtype is not None}
+        ceils = any(attribute.name == "ceil_mode" and attribute.i for attribute in node.attribute)
+        if node.op_type not in _NOT_INFERRED and not ceils and len(typed) == len(given):
+            try:
+                types = onnx.shape_inference.infer_node_outputs(
+                    onnx.defs.get_schema(node.op_type, self.opset),
+                    node,
+                    {
+                        name: onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
+                        for name, (dtype, shape) in typed.items()
+                    },
+                    {
+                        name: onnx.numpy_helper.from_array(value.load())
+                        for name, value in given.items()
+                        if isinstance(value, Constant) and math.prod(value.shape) <= 1024
+                    },
+                    [onnx.helper.make_opsetid("", self.opset)],
+                )
+            except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+                if "has inconsistent type" in str(error) or "unsupported type" in str(error):
+                    raise ValueError(str(error)) from None
+        return tuple(Slot(name, *(static_shape(types[name]) if name in types else (None, None))) for name in node.output)

@@ -1,0 +1,174 @@
+"""An ONNX model, read and checked, before any input shape is known."""
+
+import heapq
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+
+from autotune.errors import AutotuneError, printable, warn
+from autotune.files import StrPath, describe
+from autotune.graph import networks, storage
+from autotune.graph.ports import Port
+from autotune.graph.values import Constant
+from autotune.operators import captured, is_supported
+from autotune.operators.attributes import dense
+from autotune.operators.dispatch import name_of
+from autotune.operators.scopes import subgraphs
+
+ModelLike: TypeAlias = StrPath | bytes | onnx.ModelProto
+
+_STANDARD = "", "ai.onnx"
+_OLDEST_OPSET = 7
+_QUANTISED = {
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+    *("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    label: str
+    opset: int
+    nodes: list[onnx.NodeProto]  # those that the outputs need, each after its inputs
+    constants: dict[str, Constant]
+    ports: dict[str, Port]  # every input, including those that have a constant to fall back on
+    outputs: list[Port]
+
+    @property
+    def inputs(self) -> list[Port]:
+        return [port for name, port in self.ports.items() if name not in self.constants]
+
+    def checked(self, feed: Mapping[str, object]) -> dict[str, Any]:
+        if not isinstance(feed, Mapping):
+            raise AutotuneError(f"the inputs must be a dict from names to arrays, not a {type(feed).__name__}")
+        for name in feed:
+            self.port(name)
+        for port in self.inputs:
+            if port.name not in feed and not port.type.startswith("optional"):
+                raise AutotuneError(f"input {port.name!r} is missing: the model takes {self._input_names}")
+        given = dict.fromkeys(port.name for port in self.inputs) | dict(feed)
+        return {name: port.checked(given[name]) for name, port in self.ports.items() if name in given}
+
+    def port(self, name: str) -> Port:
+        if name not in self.ports:
+            raise AutotuneError(f"the model has no input {name!r}: it takes {self._input_names}")
+        return self.ports[name]
+
+    @property
+    def _input_names(self) -> str:
+        return ", ".join(repr(port.name) for port in self.inputs) or "none"
+
+
+def load_model(model: ModelLike) -> Model:
+    """From a file, a built-in network's name, bytes or a ModelProto. A file wins over a built-in of the same name."""
+    if isinstance(model, str) and model in networks.NAMES and not os.path.isfile(model):
+        warn(f"the built-in {model} has seeded weights, not trained ones: its speed is real, its answers mean nothing")
+        return _read(networks.build(model), storage.Tensors(None, None), model, model)
+    if isinstance(model, str | os.PathLike):
+        path = Path(model)
+        if not path.suffix and not os.path.lexists(path):
+            raise AutotuneError(f"{describe(path, 'model')} is no file, and not one of {', '.join(networks.NAMES)}")
+        file, name = storage.FileSource(path, "model"), describe(path, "model")
+        return _read(storage.parse(file, name), storage.Tensors(file, path.absolute()), path.name, name)
+    if isinstance(model, onnx.ModelProto):
+        model = model.SerializeToString()  # the caller may go on to change it
+    if not isinstance(model, bytes | bytearray | memoryview):
+        raise AutotuneError(f"a model is a path, a built-in's name, bytes or a ModelProto, not a {type(model).__name__}")
+    memory = storage.MemorySource(bytes(model))
+    proto = storage.parse(memory, "the model")
+    return _read(proto, storage.Tensors(memory, None), str(proto.graph.name), "the model")
+
+
+def _read(proto: onnx.ModelProto, tensors: storage.Tensors, label: str, name: str) -> Model:
+    opset = next((entry.version for entry in proto.opset_import if entry.domain in _STANDARD), None)
+    if not proto.graph.output or not proto.opset_import:
+        raise AutotuneError(f"{name} is empty, truncated or not an ONNX file: export or download it again")
+    newest = onnx.defs.onnx_opset_version()
+    if opset is not None and not _OLDEST_OPSET <= opset <= newest:
+        way = "convert it with onnx.version_converter" if opset < newest else "upgrade the onnx package"
+        raise AutotuneError(f"{name} has opset {opset}, but {_OLDEST_OPSET} to {newest} are supported: {way}")
+    if proto.functions:
+        proto = _inlined(proto, name)
+    graph = proto.graph
+    constants = {tensor.name: tensors.constant(tensor) for tensor in graph.initializer}
+    constants |= {sparse.values.name: Constant.of(dense(sparse)) for sparse in graph.sparse_initializer}
+    ports, outputs = {value.name: Port.of(value) for value in graph.input}, list(map(Port.of, graph.output))
+    nodes = _sorted(graph.node, {*constants, *ports}, [port.name for port in outputs], name)
+    _refuse_unsupported(nodes, opset or newest, name)
+    for node in _nested(nodes):
+        for tensor in [*(a.t for a in node.attribute), *(t for body in subgraphs(node) for t in body.initializer)]:
+            tensors.embed(tensor)
+    # Copies, because one live node would keep the whole parsed file in memory.
+    nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
+    return Model(label, opset or newest, nodes, constants, ports, outputs)
+
+
+def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
+    from onnx import inliner
+
+    try:
+        return inliner.inline_local_functions(proto, convert_version=True)
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise AutotuneError(f"{name} has functions that cannot be inlined: {printable(error)}") from None
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for body in subgraphs(node):
+            yield from _nested(body.node)
+
+
+def _sorted(nodes: Sequence[onnx.NodeProto], given: set[str], outputs: list[str], name: str) -> list[onnx.NodeProto]:
+    """The nodes that `outputs` need, in the file's order as far as that is a valid one."""
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for output in filter(None, node.output):
+            if output in given or makers.setdefault(output, index) != index:
+                raise AutotuneError(f"{name} is invalid: the value {output!r} is defined twice")
+    waits: dict[int, set[int]] = {}
+    followers: dict[int, list[int]] = {}
+    pending = list(outputs)
+    while pending:
+        if (value := pending.pop()) in given:
+            continue
+        if value not in makers:
+            raise AutotuneError(f"{name} is invalid: nothing defines the value {value!r}")
+        if (index := makers[value]) not in waits:
+            reads = list(filter(None, (*nodes[index].input, *captured(nodes[index]))))
+            waits[index] = {makers[read] for read in reads if read in makers}
+            for earlier in waits[index]:
+                followers.setdefault(earlier, []).append(index)
+            pending += reads
+    ready, order = sorted(index for index, earlier in waits.items() if not earlier), []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for follower in followers.get(order[-1], ()):
+            waits[follower].remove(order[-1])
+            if not waits[follower]:
+                heapq.heappush(ready, follower)
+    if len(order) < len(waits):
+        raise AutotuneError(f"{name} is invalid: its graph has a cycle")
+    return [nodes[index] for index in order]
+
+
+def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int, name: str) -> None:
+    causes: dict[str, list[str]] = {}
+    for node in _nested(nodes):
+        kind = printable(node.op_type)
+        if kind in _QUANTISED:
+            cause = "quantised operators are not supported, so export the float32 model"
+        elif node.domain not in _STANDARD:
+            cause, kind = "custom domains are not supported, so export with standard operators", f"{node.domain}.{kind}"
+        elif not is_supported(kind, opset):
+            cause = f"these operators are not supported at opset {opset}"
+        else:
+            continue
+        causes.setdefault(cause, []).append(f"{name_of(node)!r} ({printable(kind)})")
+    if causes:
+        listing = "; ".join(f"{cause}: {', '.join(names)}" for cause, names in causes.items())
+        raise AutotuneError(f"{name} cannot run: {listing}")

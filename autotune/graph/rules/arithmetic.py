@@ -1,0 +1,96 @@
+"""Activations and broadcast arithmetic."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from autotune.graph.builder import Builder, Declined, known
+from autotune.graph.values import Ref, Value
+from autotune.kernels.expression import Expr, constant
+from autotune.operators.node import Node
+
+
+def _divide(a: Expr, b: Expr) -> Expr:
+    return a * (1 / b.value) if b.op == "constant" and 1e-30 < abs(b.value) < 1e30 else a / b
+
+
+def _below_zero(x: Expr, value: Expr) -> Expr:
+    return x.apply("if_below", 0, value, x)
+
+
+def _gelu(node: Node, x: Expr) -> Expr:
+    if node["approximate"] == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).apply("sigmoid")
+    return x * ((x * math.sqrt(0.5)).apply("erf") * 0.5 + 0.5)
+
+
+def _extreme(op: str, bound: str) -> Callable[..., Expr]:
+    def pick(a: Expr, b: Expr) -> Expr:
+        a, b = (b, a) if a.op == "constant" else (a, b)
+        return a.apply(bound if b.op == "constant" and not math.isnan(b.value) else op, b)
+
+    return lambda _, *xs: functools.reduce(pick, xs)
+
+
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "Add": lambda _, a, b: a + b,
+    "Sub": lambda _, a, b: a - b,
+    "Mul": lambda _, a, b: a * b,
+    "Div": lambda _, a, b: _divide(a, b),
+    "Sum": lambda _, *xs: functools.reduce(operator.add, xs),
+    "Mean": lambda _, *xs: functools.reduce(operator.add, xs) / len(xs),
+    "Max": _extreme("max", "at_least"),
+    "Min": _extreme("min", "at_most"),
+    "Reciprocal": lambda _, x: constant(1) / x,
+    "Relu": lambda _, x: x.clamp(0),
+    "LeakyRelu": lambda node, x: _below_zero(x, x * node["alpha"]),
+    "PRelu": lambda _, x, slope: _below_zero(x, x * slope),
+    "ThresholdedRelu": lambda node, x: x.apply("if_above", node["alpha"], x, 0),
+    "Elu": lambda node, x: _below_zero(x, (x.apply("exp") - 1) * node["alpha"]),
+    "Selu": lambda node, x: _below_zero(x, (x.apply("exp") - 1) * node["alpha"]) * node["gamma"],
+    "Celu": lambda node, x: _below_zero(x, ((x / node["alpha"]).apply("exp") - 1) * node["alpha"]),
+    "HardSigmoid": lambda node, x: (x * node["alpha"] + node["beta"]).clamp(0, 1),
+    "HardSwish": lambda _, x: x * (x * (1 / 6) + 0.5).clamp(0, 1),
+    "Swish": lambda node, x: x * (x if node["alpha"] == 1 else x * node["alpha"]).apply("sigmoid"),
+    "Gelu": _gelu,
+    "Mish": lambda _, x: x * x.apply("softplus").apply("tanh"),
+    "Softsign": lambda _, x: x / (x.apply("abs") + 1),
+    **{
+        name: lambda node, x: x.apply(node.op_type.lower())
+        for name in ("Abs", "Erf", "Exp", "Log", "Neg", "Sigmoid", "Softplus", "Sqrt", "Tanh")
+    },
+}
+
+
+def _elementwise(b: Builder, node: Node, *inputs: Value) -> Ref:
+    return b.map(functools.partial(_FORMULAS[node.op_type], node), *inputs)
+
+
+def _clip(b: Builder, node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Ref:
+    if node.opset < 11:
+        return b.map(lambda x: x.clamp(node.get("min"), node.get("max")), x)
+    bounds = {op: bound for op, bound in (("at_least", low), ("at_most", high)) if bound is not None}
+
+    def formula(x: Expr, *limits: Expr) -> Expr:
+        for op, limit in zip(bounds, limits, strict=True):
+            x = x.apply(op, limit)
+        return x
+
+    return b.map(formula, x, *bounds.values())
+
+
+def _pow(b: Builder, node: Node, x: Value, exponent: Value) -> Ref:
+    power = known(exponent)
+    if power.size != 1 or power.ndim > len(x.shape or ()) or abs(power.item()) not in (0.5, 1, 2, 3, 4):
+        raise Declined
+    size = abs(power.item())
+
+    def formula(x: Expr) -> Expr:
+        result = x.apply("sqrt") if size == 0.5 else functools.reduce(operator.mul, [x] * int(size))
+        return result if power.item() > 0 else constant(1) / result
+
+    return b.map(formula, x)
+
+
+RULES = {**dict.fromkeys(_FORMULAS, _elementwise), "Clip": _clip, "Pow": _pow}

@@ -1,0 +1,108 @@
+"""Norms and Softmax, as reductions and elementwise steps."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from autotune.graph.builder import Builder, Declined, shape_of
+from autotune.graph.rules.movement import padded
+from autotune.graph.values import Constant, Ref, Value
+from autotune.kernels.expression import Expr, X, constant
+from autotune.operators.node import Node, axis_of
+
+
+def _per_channel(b: Builder, x: Value, *vectors: Value) -> list[Ref]:
+    sizes = shape_of(x)
+    if len(sizes) < 2 or any(shape_of(vector) != sizes[1:2] for vector in vectors):
+        raise Declined
+    return [b.native(vector).rearranged([0, *[None] * (len(sizes) - 2)]) for vector in vectors]
+
+
+def _inverse_deviation(variance: Expr, epsilon: float) -> Expr:
+    return constant(1) / (variance + epsilon).apply("sqrt")
+
+
+def _squared_distance(x: Expr, mean: Expr) -> Expr:
+    return (x - mean) * (x - mean)
+
+
+def _normalized(x: Expr, mean: Expr, inverse: Expr, scale: Expr, shift: Expr | None = None) -> Expr:
+    scaled = (x - mean) * inverse * scale
+    return scaled if shift is None else scaled + shift
+
+
+def _batch_norm(b: Builder, node: Node, x: Value, *parameters: Value) -> Ref:
+    if node.get("training_mode") or node.outputs > 1:
+        raise Declined
+    scale, shift, mean, variance = _per_channel(b, x, *parameters)
+    arrays = [value.load().astype(np.float64) for value in parameters if isinstance(value, Constant)]
+    if len(arrays) < len(parameters):
+        inverse = b.map(lambda variance: _inverse_deviation(variance, node["epsilon"]), variance)
+        return b.map(_normalized, x, mean, inverse, scale, shift)
+    factor = arrays[0] / np.sqrt(arrays[3] + node["epsilon"])
+    folded = (Constant.of(vector.astype(np.float32)) for vector in (factor, arrays[1] - arrays[2] * factor))
+    return b.map(lambda x, factor, offset: x * factor + offset, x, *_per_channel(b, x, *folded))
+
+
+def _group_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value) -> Ref:
+    sizes, affine = shape_of(x), _per_channel(b, x, scale, shift)
+    groups, spatial = node.get("num_groups", sizes[1]), range(2, len(sizes))
+    if groups < 1 or sizes[1] % groups:
+        raise ValueError(f"its {groups} groups do not divide its {sizes[1]} channels")
+    grouped, count = (sizes[0], groups, sizes[1] // groups), math.prod(sizes[1:]) // groups
+
+    def over_groups(sums: Ref, finish: Expr) -> Ref:
+        """Summing each channel first keeps the vectors full however few channels a group has."""
+        return b.reshape(b.reduce("sum", [2], b.reshape(sums, grouped), finish=finish).broadcast(grouped), sums.shape)
+
+    mean = over_groups(b.reduce("sum", spatial, x), X / count)
+    squares = b.reduce("sum", spatial, x, mean, formula=_squared_distance)
+    return b.map(_normalized, x, mean, over_groups(squares, _inverse_deviation(X / count, node["epsilon"])), *affine)
+
+
+def _layer_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value | None = None) -> Ref:
+    sizes = shape_of(x)
+    axes = range(axis_of(node["axis"], len(sizes)), len(sizes))
+    mean, finish = b.mean(axes, x), _inverse_deviation(X / math.prod(sizes[axes[0] :]), node["epsilon"])
+    inverse = b.reduce("sum", axes, x, mean, formula=_squared_distance, finish=finish)
+    return b.map(_normalized, x, mean, inverse, scale, *([] if shift is None else [shift]))
+
+
+def _lrn(b: Builder, node: Node, x: Value) -> Ref:
+    sizes, size = shape_of(x), node["size"]
+    if len(sizes) < 3 or not 1 <= size <= 15 or node["bias"] <= 0 or node["alpha"] < 0:
+        raise Declined
+    wide = padded(b, b.native(x), [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (len(sizes) - 2)], 0.0)
+
+    def formula(*window: Expr) -> Expr:
+        base = functools.reduce(operator.add, (x * x for x in window)) * (node["alpha"] / size) + node["bias"]
+        if node["beta"] == 0.75:
+            return window[(size - 1) // 2] / (base * base.apply("sqrt")).apply("sqrt")
+        return window[(size - 1) // 2] * (base.apply("log") * -node["beta"]).apply("exp")
+
+    return b.map(formula, *(wide.along(1, first, first + sizes[1]) for first in range(size)))
+
+
+def _softmax(b: Builder, node: Node, x: Value) -> Ref:
+    rank = len(shape_of(x))
+    axis = axis_of(node["axis"], rank)
+    axes: Sequence[int] = [axis] if node.opset >= 13 else range(axis, rank)
+    peak = b.reduce("max", axes, x)
+    powers = b.map(lambda x, peak: (x - peak).apply("exp"), x, peak)
+    if node.op_type == "Softmax":
+        return b.map(operator.mul, powers, b.reduce("sum", axes, powers, finish=constant(1) / X))
+    return b.map(lambda x, peak, log: x - peak - log, x, peak, b.reduce("sum", axes, powers, finish=X.apply("log")))
+
+
+RULES = {
+    "BatchNormalization": _batch_norm,
+    "GroupNormalization": _group_norm,
+    "InstanceNormalization": _group_norm,
+    "LayerNormalization": _layer_norm,
+    "LRN": _lrn,
+    "LogSoftmax": _softmax,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,178 @@
+"""Reading an ONNX file while leaving its large tensors where they lie.
+
+Protobuf would copy every weight twice before we pack it. So the few messages on the way to an
+initializer's bytes are taken apart here, and the rest is handed to protobuf as it is.
+"""
+
+import math
+import os
+import stat
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from autotune.errors import AutotuneError
+from autotune.files import describe
+from autotune.graph.values import Array, Constant
+
+_LARGE = 16384  # bytes
+_PATH = 7, 5, 9  # the field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data
+_PLACE = "conv-autotune:place"  # an external-data key, for a tensor that stayed in the model's own bytes
+
+
+class Source(Protocol):
+    size: int
+
+    def read(self, offset: int, length: int) -> Array: ...
+
+
+class MemorySource:
+    def __init__(self, data: bytes) -> None:
+        self.size, self._data = len(data), np.frombuffer(data, np.uint8)
+
+    def read(self, offset: int, length: int) -> Array:
+        return self._data[offset : offset + length]
+
+
+class FileSource:
+    """Stays open, so it outlives a rename or a deletion. A file rewritten in place is noticed."""
+
+    def __init__(self, path: Path, what: str) -> None:
+        self._name = describe(path, what)
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except FileNotFoundError:
+            raise AutotuneError(f"{self._name} does not exist: check the path") from None
+        except (OSError, ValueError) as error:
+            raise AutotuneError(f"{self._name} cannot be read: {getattr(error, 'strerror', error)}") from None
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise AutotuneError(f"{self._name} is {'a folder' if path.is_dir() else 'a device or a pipe'}, not a file")
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, length: int) -> Array:
+        data, done = np.empty(min(length, self.size - offset), np.uint8), 0
+        try:
+            while done < len(data) and (count := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+                done += count
+            status = os.fstat(self._descriptor)
+        except OSError as error:
+            raise AutotuneError(f"{self._name} cannot be read: {error.strerror}") from None
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise AutotuneError(f"{self._name} has changed since it was opened: make a new Session")
+        return data
+
+
+def parse(source: Source, name: str) -> onnx.ModelProto:
+    """The model, in which each large initializer only says where in `source` its bytes are."""
+    try:
+        return onnx.ModelProto.FromString(_stripped(source, 0, source.size, 0))
+    except (DecodeError, IndexError, UnicodeDecodeError):
+        start = source.read(0, 24).tobytes()
+        if start.startswith(b"version https://git-lfs"):
+            raise AutotuneError(f"{name} is a Git LFS pointer, not the model: run `git lfs pull`") from None
+        raise AutotuneError(f"{name} is truncated, damaged or not an ONNX file: export or download it again") from None
+
+
+def _stripped(source: Source, start: int, stop: int, depth: int) -> bytes:
+    parts = []
+    for number, first, body, end in _fields(source, start, stop):
+        if number != _PATH[depth] or end - body < _LARGE:
+            parts.append(source.read(first, end - first).tobytes())
+        elif depth < len(_PATH) - 1:
+            inner = _stripped(source, body, end, depth + 1)
+            parts.append(_varint(number << 3 | 2) + _varint(len(inner)) + inner)
+        else:
+            place = onnx.StringStringEntryProto(key=_PLACE, value=f"{body} {end - body}")
+            parts.append(onnx.TensorProto(external_data=[place]).SerializeToString())
+    return b"".join(parts)
+
+
+def _fields(source: Source, start: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
+    """Each field's number, and where it starts, where its body starts, and where it ends."""
+    while start < stop:
+        head = source.read(start, min(20, stop - start)).tobytes()
+        tag, used = _read_varint(head, 0)
+        length = {1: 8, 5: 4}.get(tag & 7, 0)
+        if tag & 7 in (0, 2):
+            value, used = _read_varint(head, used)
+            length = value if tag & 7 == 2 else 0
+        if tag < 8 or tag & 7 not in (0, 1, 2, 5) or start + used + length > stop:
+            raise DecodeError
+        yield tag >> 3, start, start + used, start + used + length
+        start += used + length
+
+
+def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    value = shift = 0
+    while data[position] & 0x80:
+        value, shift, position = value | (data[position] & 0x7F) << shift, shift + 7, position + 1
+    return value | data[position] << shift, position + 1
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+class Tensors:
+    """Finds each tensor's bytes: in its message, in the model's own bytes, or in a file beside the model."""
+
+    def __init__(self, source: Source | None, path: Path | None) -> None:
+        self._source, self._path = source, path
+        self._files: dict[Path, FileSource] = {}
+
+    def constant(self, tensor: onnx.TensorProto) -> Constant:
+        place = self._place(tensor)
+        if place and tensor.data_type == onnx.TensorProto.FLOAT and place[2] >= _LARGE:
+            (source, offset, length), shape = place, tuple(tensor.dims)
+            if length != 4 * math.prod(shape) or min(shape, default=0) < 0:
+                raise AutotuneError(f"tensor {tensor.name!r} has {length} bytes, which do not fit its shape {shape}")
+
+            def load() -> Array:
+                return np.require(source.read(offset, length).view(np.float32), requirements="A").reshape(shape)
+
+            return Constant(shape, np.dtype(np.float32), load, tensor.name)
+        self.embed(tensor)
+        try:
+            array = onnx.numpy_helper.to_array(tensor)
+        except (KeyError, TypeError, ValueError) as error:
+            raise AutotuneError(f"tensor {tensor.name!r} is damaged or has no data: {error}") from None
+        return Constant(array.shape, array.dtype, lambda: array, tensor.name)
+
+    def embed(self, tensor: onnx.TensorProto) -> None:
+        if place := self._place(tensor):
+            tensor.raw_data = place[0].read(*place[1:]).tobytes()
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+
+    def _place(self, tensor: onnx.TensorProto) -> tuple[Source, int, int] | None:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        if _PLACE in entries and self._source:
+            source, numbers = self._source, entries[_PLACE].split()
+        elif tensor.data_location == onnx.TensorProto.EXTERNAL:
+            source = self._file(tensor.name, entries.get("location", ""))
+            numbers = [entries.get("offset", "0"), entries.get("length", "")]
+            if not numbers[1] and numbers[0].isdecimal():
+                numbers[1] = str(source.size - int(numbers[0]))
+        else:
+            return None
+        if len(numbers) != 2 or not all(map(str.isdecimal, numbers)) or sum(map(int, numbers)) > source.size:
+            raise AutotuneError(f"the data of tensor {tensor.name!r} lies outside its file, which may be truncated")
+        return source, int(numbers[0]), int(numbers[1])
+
+    def _file(self, name: str, location: str) -> FileSource:
+        if self._path is None:
+            raise AutotuneError(f"tensor {name!r} is stored in the file {location!r}: give the model by its path")
+        path = Path(os.path.realpath(self._path.parent / location.replace("\0", "")))
+        # Download caches link both the model and its data into a folder of blobs.
+        if not any(path.is_relative_to(home) for home in (self._path.parent.resolve(), self._path.resolve().parent)):
+            raise AutotuneError(f"tensor {name!r} is stored in {location!r}, outside the model's folder: move it there")
+        if path not in self._files:
+            self._files[path] = FileSource(path, "the model's data file")
+        return self._files[path]
