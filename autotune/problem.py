@@ -11,6 +11,7 @@ from autotune.errors import AutotuneError
 # Kernels find pixels by 32-bit offsets.
 MAX_TENSOR_FLOATS = 2**31 - 1
 MAX_THREADS = 1024
+DEFAULT_BUDGET_SECONDS = 60
 
 Activation = Literal["clamp", "transcendental"]
 Params = Mapping[str, int | str]
@@ -184,7 +185,8 @@ class Trial:
     """One candidate, checked and timed. Only a trial whose status is `ok` has figures.
 
     Shared machines drift, so each candidate runs in turn with a reference: the best one known at the time.
-    `reference_ms` is what that took in the same rounds, and `reference_usual_ms` what it is on record for.
+    `reference_ms` is what that took beside it, by the median paired ratio, and `reference_usual_ms` is what
+    it is on record for.
     """
 
     problem: Problem

@@ -127,10 +127,10 @@ class Session:
 def _thread_limit(plan: Plan | None, threads: int | None, cores: int) -> int:
     if plan is None:
         return system.default_threads() if threads is None else checked_threads(threads)
-    most = max((layer.threads for layer in plan.layers), default=1)
-    wanted = max(plan.threads, most) if threads is None else checked_threads(threads)
-    if min(wanted, max(plan.threads, most)) > cores:
-        warn(f"the plan has {max(plan.threads, most)} threads, but only {cores} of the cores can be used: capping its threads")
+    most = max([plan.threads, *(layer.threads for layer in plan.layers)])
+    wanted = most if threads is None else checked_threads(threads)
+    if min(wanted, most) > cores:
+        warn(f"the plan has {most} threads, but only {cores} of the cores can be used: capping its threads")
     return min(wanted, cores)
 
 

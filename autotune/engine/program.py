@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,7 +30,8 @@ class Part:
 
     name: str
     op_type: str
-    native: bool
+    kind: Literal["native", "numpy", "copy"]
+    tensor_bytes: int  # read and written, weights aside
     problem: Problem | None = None
     config: Config | None = None
     layer: int | None = None  # its place among the graph's planned layers
@@ -39,7 +40,7 @@ class Part:
 def recipes(
     graph: Graph, choose: Callable[[Conv], Config], threads: int, cache: CodeCache
 ) -> tuple[Placement, dict[Op, Recipe]]:
-    placement, found = Placement(graph.ops), {}
+    placement, found = Placement(graph.ops), dict[Op, Recipe]()
     for op in placement.ops:
         if isinstance(op, Conv):
             found[op] = conv_recipe(op, choose(placement.original(op)), placement, cache.target)
@@ -81,22 +82,27 @@ class Program:
                 calls.clear()
 
         for part, op in enumerate(placement.ops):
+            size = 4 * sum(min(ref.size, ref.tensor.ghost.size) for ref in (*op.targets, *op.sources))
             if op not in native:
                 end_stretch()
                 self._stages.append((self._host_stage(op, placement), [part]))
-                self.parts.append(Part(op.name, op.op_type if isinstance(op, Host) else "Copy", native=False))
+                self.parts.append(Part(op.name, op.op_type, "numpy" if isinstance(op, Host) else "copy", size))
                 continue
             operands = [self._address(ref, placement) for ref in (*op.targets, *op.sources)]
             if isinstance(op, Conv):
                 if isinstance(op.weights, Slot):
                     end_stretch()
                     packed[op] = memory.zeros(packings[op].floats)
-                    self._stages.append((_packer(op.weights, op.shape.weight_shape, packings[op].pack, packed[op]), [part]))
+                    self._stages.append(
+                        (_packer(op.weights, op.shape.weight_shape, packings[op].pack, packed[op]), [part])
+                    )
                 operands = self._conv_operands(op, operands, packed[op])
                 original = placement.original(op)
-                self.parts.append(Part(op.name, op.op_type, True, op.problem, choose(original), layers.get(original)))
+                self.parts.append(
+                    Part(op.name, op.op_type, "native", size, op.problem, choose(original), layers.get(original))
+                )
             else:
-                self.parts.append(Part(op.name, op.op_type, native=True))
+                self.parts.append(Part(op.name, op.op_type, "native", size))
             calls += [(Call(step, tuple(operands), native[op].threads), part) for step in native[op].steps]
         end_stretch()
         self.threads = max((stage.threads for stage, _ in self._stages if isinstance(stage, Stretch)), default=1)
@@ -116,7 +122,8 @@ class Program:
                 spent = stage.times_ms() if isinstance(stage, Stretch) else (time.perf_counter() - start) * 1e3
                 np.add.at(times_ms, parts, spent)
         return {
-            name: values[value] if isinstance(value, Slot) and value in self._fresh
+            name: values[value]
+            if isinstance(value, Slot) and value in self._fresh
             else _copied(values[value] if isinstance(value, Slot) else value)
             for name, value in self._outputs.items()
         }

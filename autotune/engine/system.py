@@ -9,6 +9,7 @@ import os
 import platform
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import AutotuneError
@@ -119,6 +120,18 @@ def start_thread(code: int, argument: int) -> int | None:
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     return None if failed else handle.value
+
+
+def current_cpu() -> int:
+    return int(_libc().sched_getcpu())
+
+
+def keep_off(cpu: int, handles: Sequence[int]) -> None:
+    """Let the threads run wherever the caller may, except on `cpu` if there is any other."""
+    cpus = _allowed_cpus() - {cpu} or _allowed_cpus()
+    mask = sum(1 << number for number in cpus).to_bytes(8 * (max(cpus) // 64 + 1), "little")
+    for handle in handles:
+        _libc().pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(len(mask)), mask)
 
 
 def join_thread(handle: int) -> None:

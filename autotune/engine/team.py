@@ -61,7 +61,7 @@ class Stretch:
 
     def times_ms(self) -> NDArray[np.float64]:
         """Of each call, in the last run that kept time."""
-        return np.diff(self._stamps, axis=0) @ np.array([1e3, 1e-6])
+        return np.asarray(np.diff(self._stamps, axis=0) @ [1e3, 1e-6])
 
 
 class Team:
@@ -74,7 +74,7 @@ class Team:
         self._begin()
 
     def _begin(self) -> None:
-        self._process, self._size = os.getpid(), 1
+        self._process, self._size, self._cpu = os.getpid(), 1, -1
         self._crew = memory.words(Crew.WORDS)
         self._address = memory.address(self._crew)
         self._workers: list[int] = []
@@ -88,10 +88,14 @@ class Team:
             self._begin()
         if stretch.threads > self._size:
             self._grow(stretch.threads)
+        # Linux often wakes a thread on its waker's processor, and takes some 50 ms to part two that keep yielding.
+        if stretch.threads > 1 and self._workers and (cpu := system.current_cpu()) != self._cpu:
+            system.keep_off(cpu, self._workers)
+            self._cpu = cpu
         self._lead(self._address, stretch.address)
 
     def _grow(self, size: int) -> None:
-        self._size = size
+        self._size, self._cpu = size, -1
         while len(self._workers) + 1 < size:
             handle = system.start_thread(self._library.address(Worker()), self._address) if system.HAS_THREADS else None
             if handle is None:

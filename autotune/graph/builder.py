@@ -11,6 +11,7 @@ from autotune.graph.values import Array, Constant, Ref, Shape, Slot, Value
 from autotune.kernels.expression import Expr, X, constant, operand
 from autotune.kernels.reduction import Kind
 
+Rule = Callable[..., Ref | list[Ref]]
 _Op = TypeVar("_Op", bound=Op)
 
 

@@ -66,11 +66,15 @@ class _Lowering:
             if node.op_type == "Identity":
                 return [first]
             if node.op_type == "If" and isinstance(first, Constant):
-                return self._branch(parse(node, self.opset)["then_branch" if first.load().item() else "else_branch"], scope)
+                return self._branch(
+                    parse(node, self.opset)["then_branch" if first.load().item() else "else_branch"], scope
+                )
             if node.op_type in ("Shape", "Size") and first.shape is not None:
                 inputs = [Constant.of(np.broadcast_to(np.float32(0), first.shape))]
         if all(value is None or isinstance(value, Constant) for value in inputs) and not is_random(node):
-            results = prepare(node, self.opset)([value.load() if isinstance(value, Constant) else None for value in inputs])
+            results = prepare(node, self.opset)(
+                [value.load() if isinstance(value, Constant) else None for value in inputs]
+            )
             if all(isinstance(result, np.ndarray) for result in results[:count]):
                 return [Constant.of(result) for result in results[:count]]
         elif node.op_type in RULES:
@@ -85,7 +89,9 @@ class _Lowering:
         return self.builder.add(Host, operator=operator, inputs=held, outputs=self._results(node, held)).outputs
 
     def _branch(self, body: onnx.GraphProto, outer: MutableMapping[str, Value]) -> list[Value]:
-        own: dict[str, Value] = {tensor.name: Constant.of(onnx.numpy_helper.to_array(tensor)) for tensor in body.initializer}
+        own: dict[str, Value] = {
+            tensor.name: Constant.of(onnx.numpy_helper.to_array(tensor)) for tensor in body.initializer
+        }
         scope, names = ChainMap(own, outer), [output.name for output in body.output]
         self.walk(body.node, scope, names)
         return [scope[name] for name in names]
@@ -110,9 +116,11 @@ class _Lowering:
                         for name, value in given.items()
                         if isinstance(value, Constant) and math.prod(value.shape) <= 1024
                     },
-                    [onnx.helper.make_opsetid("", self.opset)],
+                    opset_imports=[onnx.helper.make_opsetid("", self.opset)],
                 )
             except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
                 if "has inconsistent type" in str(error) or "unsupported type" in str(error):
                     raise ValueError(str(error)) from None
-        return tuple(Slot(name, *(static_shape(types[name]) if name in types else (None, None))) for name in node.output)
+        return tuple(
+            Slot(name, *(static_shape(types[name]) if name in types else (None, None))) for name in node.output
+        )

@@ -77,7 +77,9 @@ def load_model(model: ModelLike) -> Model:
     if isinstance(model, onnx.ModelProto):
         model = model.SerializeToString()  # the caller may go on to change it
     if not isinstance(model, bytes | bytearray | memoryview):
-        raise AutotuneError(f"a model is a path, a built-in's name, bytes or a ModelProto, not a {type(model).__name__}")
+        raise AutotuneError(
+            f"a model is a path, a built-in's name, bytes or a ModelProto, not a {type(model).__name__}"
+        )
     memory = storage.MemorySource(bytes(model))
     proto = storage.parse(memory, "the model")
     return _read(proto, storage.Tensors(memory, None), str(proto.graph.name), "the model")

@@ -44,7 +44,9 @@ class Port:
                 hint = "add a batch axis"
             elif len(shape) == 4 and any(self.fits([shape[i] for i in axes]) for axes in ((0, 3, 1, 2), (0, 2, 3, 1))):
                 hint = "transpose its channels"
-            raise AutotuneError(f"input {self.name!r} has shape {tuple(shape)}, but the model takes {self.wanted}: {hint}")
+            raise AutotuneError(
+                f"input {self.name!r} has shape {tuple(shape)}, but the model takes {self.wanted}: {hint}"
+            )
 
     def checked(self, value: object) -> Any:
         if self.dtype is None:

@@ -100,10 +100,7 @@ class Ref:
         """A tensor of its own, with its axes laid out from outermost to innermost in `order`."""
         order = list(range(len(shape)) if order is None else order)
         laid = [shape[axis] for axis in order]
-        if len(laid) == 3:
-            physical = laid[0], 1, laid[1], laid[2]
-        else:
-            physical = (math.prod(laid[:-3]), *[1, 1, 1, *laid][-3:])  # type: ignore[assignment]
+        physical = (laid[0], 1, *laid[1:]) if len(laid) == 3 else (math.prod(laid[:-3]), *[1, 1, 1, *laid][-3:])
         tensor = Tensor(physical, None if data is None else np.ascontiguousarray(data.transpose(order)))
         return cls.of(tensor, tensor.ghost.reshape(laid).transpose(np.argsort(order)))
 

@@ -28,14 +28,16 @@ class CodeCache:
 
     def get(self, routine: Routine) -> bytes:
         symbol = routine.symbol
-        if symbol not in self.objects:
-            code = self._read(symbol)
-            if code is None:
-                code = object_code(routine, self.target)
-                with contextlib.suppress(OSError):
-                    self.write(symbol, code)
-            self.objects[symbol] = code
+        if not self.has(symbol):
+            self.objects[symbol] = object_code(routine, self.target)
+            with contextlib.suppress(OSError):
+                self.write(symbol, self.objects[symbol])
         return self.objects[symbol]
+
+    def has(self, symbol: str) -> bool:
+        if symbol not in self.objects and (code := self._read(symbol)) is not None:
+            self.objects[symbol] = code
+        return symbol in self.objects
 
     def write(self, symbol: str, code: bytes) -> None:
         if self.folder is None:

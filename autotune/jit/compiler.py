@@ -15,7 +15,9 @@ from autotune.jit.target import Target
 LLVM_LOCK = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=LLVM_LOCK.acquire, after_in_parent=LLVM_LOCK.release, after_in_child=LLVM_LOCK._at_fork_reinit  # type: ignore[attr-defined]
+        before=LLVM_LOCK.acquire,
+        after_in_parent=LLVM_LOCK.release,
+        after_in_child=LLVM_LOCK._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
 

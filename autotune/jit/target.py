@@ -10,6 +10,7 @@ from autotune.errors import AutotuneError
 
 # Floats in a vector, and vector registers.
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "generic": (4, 16)}
+ISAS = tuple(_VECTORS)
 
 # Every feature that generated code may use. Hypervisors and microcode updates switch others on and off,
 # which must not outdate plans, rows or cached code.

@@ -1,7 +1,7 @@
 """The interface that each convolution algorithm implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple, Protocol
 
 from autotune.jit.target import Target
@@ -35,7 +35,7 @@ class Work(NamedTuple):
     pixels_outer: bool = True
 
 
-class Packing(Protocol):
+class Packing(Hashable, Protocol):
     """A layout of weights. Equal packings give equal bytes, so schedules can share them."""
 
     @property
@@ -45,7 +45,7 @@ class Packing(Protocol):
         """Fill all of the flat array `packed` from weights in ONNX's order."""
 
 
-class Schedule(Protocol):
+class Schedule(Hashable, Protocol):
     """An algorithm with its blocking settled for one shape. Equal schedules do the same thing."""
 
     @property

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,8 +29,7 @@ def staggered(floats: int) -> int:
     return (ceil_div(floats, LINE) | 1) * LINE
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     """The pitches of a channels-last tensor. Channels are always adjacent."""
 
     image: int

@@ -34,13 +34,17 @@ class MatmulKernel(Routine):
             self.product.multiply(fn, at, cell.tiles, panel, fn.null)
 
 
-def matmul_step(shape: Sequence[int], depth: int, strides: Sequence[Sequence[int]], threads: int, target: Target) -> Step:
+def matmul_step(
+    shape: Sequence[int], depth: int, strides: Sequence[Sequence[int]], threads: int, target: Target
+) -> Step:
     """The operands are the result, of `shape`, and the two factors. Each is dense along its last axis."""
     *batch, rows, columns = shape
     tiling = Tiling.of(rows, columns, default_tile(rows, columns, target), target)
     assert tiling
     result_pitch, left_pitch, right_pitch = (steps[-2] for steps in strides)
-    tile = Tile(tiling.rows.size, tiling.width, right_pitch, Runs(depth), left_pitch, result_pitch, padded_weights=False)
+    tile = Tile(
+        tiling.rows.size, tiling.width, right_pitch, Runs(depth), left_pitch, result_pitch, padded_weights=False
+    )
     grid = Grid.of(tiling, 1, 16, 0, "pixels", threads if math.prod(batch) < threads else 1)
     axes = tuple(Axis(extent, tuple(steps)) for extent, *steps in zip(batch, *strides, strict=False))
     return Step(MatmulKernel(axes, Product(tiling, tile, 1), grid), math.prod(batch) * grid.items)

@@ -83,7 +83,9 @@ def real_rows(shape: ConvShape) -> list[range]:
     found = []
     for y in range(shape.out_height):
         top, step = y * shape.stride_height - shape.pad_top, shape.dilation_height
-        found.append(range(top if top >= 0 else top % step, min(shape.in_height, top + shape.kernel_height * step), step))
+        found.append(
+            range(top if top >= 0 else top % step, min(shape.in_height, top + shape.kernel_height * step), step)
+        )
     return found
 
 

@@ -1,5 +1,7 @@
 """The convolution algorithms, and the one gate between a configuration and generated code."""
 
+import functools
+
 from autotune.errors import AutotuneError
 from autotune.jit.target import Target
 from autotune.kernels.algorithm import Algorithm, Schedule
@@ -18,6 +20,11 @@ def algorithm_named(name: str) -> Algorithm:
     return ALGORITHMS[name]
 
 
+@functools.lru_cache(maxsize=256)
+def _defaults(algorithm: Algorithm, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
+    return algorithm.defaults(shape, threads, target)
+
+
 def schedule(shape: ConvShape, config: Config, target: Target) -> Schedule:
     """Check `config` and settle it for `shape`. Knobs that it leaves out take their defaults."""
     algorithm = algorithm_named(config.algorithm)
@@ -27,7 +34,7 @@ def schedule(shape: ConvShape, config: Config, target: Target) -> Schedule:
             raise AutotuneError(fault)
     if reason := algorithm.refusal(shape):
         raise AutotuneError(f"{algorithm.name} cannot take {shape}: {reason}")
-    params = algorithm.defaults(shape, config.threads, target) | config.params
+    params = _defaults(algorithm, shape, config.threads, target) | config.params
     settled = algorithm.schedule(shape, params, config.threads, target)
     if settled is None:
         raise AutotuneError(f"{algorithm.name} with {config.params} is not legal for {shape} on {target.isa}")

@@ -38,7 +38,9 @@ class Chooser:
             if note:
                 notes.setdefault(note[0], []).append(f"{name!r} {note[1]}")
         if notes:
-            parts = [f"{len(found)} of {len(layers)} layers {what}, such as {found[0]}" for what, found in notes.items()]
+            parts = [
+                f"{len(found)} of {len(layers)} layers {what}, such as {found[0]}" for what, found in notes.items()
+            ]
             warn(f"the plan does not fit: {'; '.join(parts)}. Run tune-network on this model at this input size")
         return configs
 

@@ -16,5 +16,9 @@ def default_config(problem: Problem, threads: int, target: Target, machine: Mach
     """`direct` or `winograd` with its own defaults, whichever is estimated to be quicker."""
     shape, threads = problem.shape, max(1, min(threads, problem.flops // _FLOPS_PER_THREAD))
     algorithms = [ALGORITHMS[name] for name in ("direct", "winograd") if not ALGORITHMS[name].refusal(shape)]
-    configs = [Config.of(algorithm.name, algorithm.defaults(shape, threads, target), threads) for algorithm in algorithms]
-    return min(configs, key=lambda config: estimate_ms(problem, schedule(shape, config, target).work(), threads, machine))
+    configs = [
+        Config.of(algorithm.name, algorithm.defaults(shape, threads, target), threads) for algorithm in algorithms
+    ]
+    return min(
+        configs, key=lambda config: estimate_ms(problem, schedule(shape, config, target).work(), threads, machine)
+    )

@@ -12,7 +12,7 @@ from autotune.jit.library import Library
 from autotune.kernels.algorithm import Packing
 from autotune.kernels.expression import X, operand
 from autotune.kernels.layer import Epilogue, Layer, pack_constants
-from autotune.kernels.layout import Floats, Step, View, staggered
+from autotune.kernels.layout import Step, View, staggered
 from autotune.problem import Problem
 from autotune.tuning.reference import convolve
 
@@ -38,7 +38,7 @@ class Guarded:
 class Image(Guarded):
     """A channels-last tensor inside a zero border, with `spare` channels of NaN beside each pixel."""
 
-    def __init__(self, shape: tuple[int, int, int, int], pads: Sequence[int] = (0, 0, 0, 0), spare: int = 0) -> None:
+    def __init__(self, shape: Sequence[int], pads: Sequence[int] = (0, 0, 0, 0), spare: int = 0) -> None:
         (batch, height, width, channels), (top, left, bottom, right) = shape, pads
         full = batch, top + height + bottom, left + width + right, channels + spare
         super().__init__(int(np.prod(full)))
@@ -72,6 +72,18 @@ class Fixture:
         self.layer = Layer(shape, self.source.view, self.target.view, residual, Epilogue(expr, problem.residual))
         self._packed: tuple[Packing, Guarded] | None = None
 
+    @property
+    def floats(self) -> int:
+        """About how much memory this holds."""
+        return 2 * self.source.data.size + 3 * self.target.data.size + 4 * self.weights.size
+
+    @functools.cached_property
+    def original(self) -> Image:
+        """A copy of the source, to rewrite it from."""
+        image = Image(self.source.pixels.shape)
+        image.pixels[...] = self.source.pixels
+        return image
+
     @functools.cached_property
     def expected(self) -> NDArray[np.float32]:
         shape = self.problem.shape
@@ -82,7 +94,14 @@ class Fixture:
 
     def calls(self, steps: Sequence[Step], threads: int, weights: int, workspace: int) -> list[Call]:
         residual = self.residual.address if self.residual else 0
-        operands = self.source.address, self.target.address, residual, weights, memory.address(self.constants), workspace
+        operands = (
+            self.source.address,
+            self.target.address,
+            residual,
+            weights,
+            memory.address(self.constants),
+            workspace,
+        )
         return [Call(step, operands, threads) for step in steps]
 
     def fault(self, packing: Packing, steps: Sequence[Step], threads: int, library: Library, team: Team) -> str | None:

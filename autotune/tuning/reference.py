@@ -14,7 +14,9 @@ def convolve(shape: ConvShape, image: Floats | NDArray[np.float64], weights: Flo
     filters = weights.astype(np.float64).reshape(shape.groups, shape.group_outputs, *shape.weight_shape[1:])
     result = np.zeros((shape.pixels, shape.groups, shape.group_outputs))
     for y, x in np.ndindex(shape.kernel_height, shape.kernel_width):
-        under = padded[:, y * shape.dilation_height :: shape.stride_height, x * shape.dilation_width :: shape.stride_width]
+        under = padded[
+            :, y * shape.dilation_height :: shape.stride_height, x * shape.dilation_width :: shape.stride_width
+        ]
         pixels = under[:, : shape.out_height, : shape.out_width].reshape(shape.pixels, shape.groups, -1)
         tap = np.ascontiguousarray(filters[..., y, x].transpose(0, 2, 1))
         if shape.group_inputs == 1:

@@ -4,12 +4,10 @@ A rule takes the builder, the parsed node and the node's inputs, and gives the n
 `Declined` for a form that NumPy should run, and ValueError for one that is invalid.
 """
 
-from collections.abc import Callable
-from typing import Any
-
+from autotune.graph.builder import Rule
 from autotune.graph.rules import arithmetic, convolution, movement, normalization, pooling
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Rule] = {
     **arithmetic.RULES,
     **convolution.RULES,
     **movement.RULES,

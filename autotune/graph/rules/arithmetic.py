@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from autotune.graph.builder import Builder, Declined, known
+from autotune.graph.builder import Builder, Declined, Rule, known
 from autotune.graph.values import Ref, Value
 from autotune.kernels.expression import Expr, constant
 from autotune.operators.node import Node
@@ -93,4 +93,4 @@ def _pow(b: Builder, node: Node, x: Value, exponent: Value) -> Ref:
     return b.map(formula, x)
 
 
-RULES = {**dict.fromkeys(_FORMULAS, _elementwise), "Clip": _clip, "Pow": _pow}
+RULES: dict[str, Rule] = {**dict.fromkeys(_FORMULAS, _elementwise), "Clip": _clip, "Pow": _pow}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.graph.builder import Builder, Declined, shape_of
+from autotune.graph.builder import Builder, Declined, Rule, shape_of
 from autotune.graph.ops import Conv, Host, Matmul
 from autotune.graph.values import Array, Constant, Ref, Shape, Slot, Value
 from autotune.operators.node import Node
@@ -32,6 +32,12 @@ def from_image(image: Ref, rank: int) -> Ref:
 def planar(values: Sequence[int], neutral: int) -> tuple[int, int]:
     """A 1-D operator is a 2-D one on a single row."""
     return (neutral, values[0]) if len(values) == 1 else (values[0], values[1])
+
+
+def over(image: Ref, *rest: int) -> ConvShape:
+    """The shape of a window over `image`, given the fields from `out_channels` on."""
+    batch, height, width, channels = image.shape
+    return ConvShape(batch, channels, height, width, *rest)
 
 
 def _convolve(b: Builder, image: Ref, weights: Constant | Slot, shape: ConvShape, planned: bool = True) -> Ref:
@@ -74,7 +80,7 @@ def _conv(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None =
     before = planar([pad + width[0] for pad, width in zip(w.pads_begin, widths, strict=True)], 0)
     after = planar([pad + width[1] for pad, width in zip(w.pads_end, widths, strict=True)], 0)
     steps = *planar(w.kernel, 1), *planar(w.strides, 1), *planar(w.dilations, 1)
-    shape = ConvShape(sizes[0], sizes[1], *image.shape[1:3], filters[0], *steps, *before, *after, groups)
+    shape = over(image, filters[0], *steps, *before, *after, groups)
     return from_image(_with_bias(b, _convolve(b, image, b.host(weights), shape), bias), len(sizes))
 
 
@@ -119,7 +125,7 @@ def _conv_transpose(b: Builder, node: Node, x: Value, weights: Value, bias: Valu
         source = image[:, down.inputs, across.inputs]
         steps = len(down.taps), len(across.taps), 1, 1, down.dilation, across.dilation
         pads = down.pads[0], across.pads[0], down.pads[1], across.pads[1]
-        shape = ConvShape(sizes[0], sizes[1], *source.shape[1:3], result.shape[3], *steps, *pads, groups)
+        shape = over(source, result.shape[3], *steps, *pads, groups)
         taps = _phase_weights(b, weights, (groups, shape.group_inputs, shape.group_outputs, *kernel), down, across)
         b.write(part, _convolve(b, source, taps, shape))
     b.name = name
@@ -149,7 +155,7 @@ def _linear(b: Builder, x: Ref, weights: Constant, transposed: bool) -> Ref:
         weights = weights.derived("transposed", (outputs, inputs), np.transpose)
     pixels = (math.prod(x.shape[:-3]), *(1, 1, *x.shape)[-3:-1])
     image = b.dense_last(b.reshape(x, (*pixels, inputs)))
-    result = _convolve(b, image, weights, ConvShape(pixels[0], inputs, *pixels[1:], outputs), planned=False)
+    result = _convolve(b, image, weights, over(image, outputs), planned=False)
     return b.reshape(result, (*x.shape[:-1], outputs))
 
 
@@ -189,4 +195,4 @@ def _gemm(b: Builder, node: Node, x: Value, y: Value, addend: Value | None = Non
     return b.map(lambda product, c: product + (c if node["beta"] == 1 else c * node["beta"]), result, addend)
 
 
-RULES = {"Conv": _conv, "ConvTranspose": _conv_transpose, "Gemm": _gemm, "MatMul": _matmul}
+RULES: dict[str, Rule] = {"Conv": _conv, "ConvTranspose": _conv_transpose, "Gemm": _gemm, "MatMul": _matmul}

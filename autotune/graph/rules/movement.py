@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.graph.builder import Builder, Declined, known, known_or_none, leading_order, shape_of
+from autotune.graph.builder import Builder, Declined, Rule, known, known_or_none, leading_order, shape_of
 from autotune.graph.ops import Resample
 from autotune.graph.values import Array, Ref, Value
 from autotune.operators.dispatch import evaluate
@@ -148,7 +148,7 @@ def _space_to_depth(b: Builder, node: Node, x: Value) -> Ref:
     return b.reshape(blocks.transposed(order), (n, c * size**2, h // size, w // size))
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
     **dict.fromkeys(("Expand", "Slice", "Split", "Transpose"), _view),
     **dict.fromkeys(("Cast", "CastLike"), _cast),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.graph.builder import Builder, Declined, shape_of
+from autotune.graph.builder import Builder, Declined, Rule, shape_of
 from autotune.graph.rules.movement import padded
 from autotune.graph.values import Constant, Ref, Value
 from autotune.kernels.expression import Expr, X, constant
@@ -78,7 +78,7 @@ def _lrn(b: Builder, node: Node, x: Value) -> Ref:
     wide = padded(b, b.native(x), [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (len(sizes) - 2)], 0.0)
 
     def formula(*window: Expr) -> Expr:
-        base = functools.reduce(operator.add, (x * x for x in window)) * (node["alpha"] / size) + node["bias"]
+        base: Expr = functools.reduce(operator.add, (x * x for x in window)) * (node["alpha"] / size) + node["bias"]
         if node["beta"] == 0.75:
             return window[(size - 1) // 2] / (base * base.apply("sqrt")).apply("sqrt")
         return window[(size - 1) // 2] * (base.apply("log") * -node["beta"]).apply("exp")
@@ -97,7 +97,7 @@ def _softmax(b: Builder, node: Node, x: Value) -> Ref:
     return b.map(lambda x, peak, log: x - peak - log, x, peak, b.reduce("sum", axes, powers, finish=X.apply("log")))
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _group_norm,

@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from autotune.graph.builder import Builder, Declined, known_or_none, shape_of
+from autotune.graph.builder import Builder, Declined, Rule, known_or_none, shape_of
 from autotune.graph.ops import Pool
-from autotune.graph.rules.convolution import as_image, from_image, planar
+from autotune.graph.rules.convolution import as_image, from_image, over, planar
 from autotune.graph.values import Array, Ref, Value
 from autotune.kernels.expression import X
 from autotune.operators.node import Node, axis_of
 from autotune.operators.windows import Window, window
-from autotune.problem import ConvShape
 
 
 def _counts(w: Window, axis: int, size: int, with_pads: bool) -> Array:
@@ -31,13 +30,20 @@ def _pool(b: Builder, node: Node, x: Value) -> Ref:
         return b.native(x)[(slice(None), slice(None), *(slice(None, None, stride) for stride in w.strides))]
     # With ceil_mode the last window overhangs the pads.
     ends = [
-        max(0, (w.out[axis] - 1) * w.strides[axis] + (w.kernel[axis] - 1) * w.dilations[axis] + 1 - size - w.pads_begin[axis])
+        max(
+            0,
+            (w.out[axis] - 1) * w.strides[axis]
+            + (w.kernel[axis] - 1) * w.dilations[axis]
+            + 1
+            - size
+            - w.pads_begin[axis],
+        )
         for axis, size in spatial
     ]
     image = as_image(b, b.native(x))
     steps = *planar(w.kernel, 1), *planar(w.strides, 1), *planar(w.dilations, 1)
     pads = *planar(w.pads_begin, 0), *planar(ends, 0)
-    shape = ConvShape(sizes[0], sizes[1], *image.shape[1:3], sizes[1], *steps, *pads, sizes[1])
+    shape = over(image, sizes[1], *steps, *pads, sizes[1])
     if (shape.out_height, shape.out_width) != planar(w.out, 1):
         raise Declined
     counts = [np.ones(1), *(_counts(w, axis, size, node.get("count_include_pad", 0)) for axis, size in spatial)]
@@ -77,7 +83,7 @@ def _reduce(b: Builder, node: Node, x: Value, given: Value | None = None) -> Ref
     return result if node["keepdims"] else result.rearranged([axis for axis in range(len(sizes)) if axis not in axes])
 
 
-RULES = {
+RULES: dict[str, Rule] = {
     **dict.fromkeys(("MaxPool", "AveragePool"), _pool),
     **dict.fromkeys(("GlobalMaxPool", "GlobalAveragePool"), _global_pool),
     **dict.fromkeys(("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2", "ReduceSumSquare"), _reduce),

@@ -5,6 +5,7 @@
 each weight is read once.
 """
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -24,9 +25,12 @@ from autotune.problem import ConvShape, Params
 
 def _starts(size: int, outputs: int, dilation: int) -> list[int]:
     """Each tile's first output. With dilation, a tile's outputs lie as far apart as the filter's taps."""
-    return [first + phase for first in range(0, size, outputs * dilation) for phase in range(min(dilation, size - first))]
+    return [
+        first + phase for first in range(0, size, outputs * dilation) for phase in range(min(dilation, size - first))
+    ]
 
 
+@functools.lru_cache(maxsize=256)
 def _axes(shape: ConvShape, m: tuple[int, int]) -> tuple[Axis, Axis]:
     """With as many outputs as asked for, or as the points and the image allow, in as few tiles."""
 
@@ -41,6 +45,7 @@ def _axes(shape: ConvShape, m: tuple[int, int]) -> tuple[Axis, Axis]:
     )
 
 
+@functools.lru_cache(maxsize=256)
 def _tile_count(shape: ConvShape, vertical: Axis, horizontal: Axis) -> int:
     rows = _starts(shape.out_height, vertical.outputs, shape.dilation_height)
     return shape.batch * len(rows) * len(_starts(shape.out_width, horizontal.outputs, shape.dilation_width))
@@ -94,9 +99,10 @@ class WinogradSchedule:
 
         transform = InputTransform(*axes, shape.in_channels, *pitches(layer.source), self._input_pitch)
         scatter = Scatter(transform, layer.corner, self._tile_pitch)
-        stores = pitches(layer.target), pitches(layer.residual), int(table[:, 4].min()), layer.epilogue
+        results, fewest = (pitches(layer.target), pitches(layer.residual)), int(table[:, 4].min())
         counts = dict.fromkeys((min(width, shape.out_channels), (shape.out_channels - 1) % width + 1))
-        gathers = tuple(OutputTransform(*axes, count, self._product_pitch, *stores) for count in counts)
+        gather = OutputTransform(*axes, width, self._product_pitch, *results, fewest, layer.epilogue)
+        gathers = tuple(replace(gather, channels=count) for count in counts)
         # Products fill whole vectors, as the transform back reads them.
         padded = replace(tiling, channels=round_up(tiling.channels, tiling.lanes))
         tile = Tile(tiling.rows.size, tiling.width, tiling.width, Runs(shape.in_channels), self._tile_pitch, width)

@@ -125,7 +125,7 @@ def _mirrored(rows: Matrix) -> list[tuple[int, int]]:
 
 def _combine(coefficients: Matrix, values: Sequence[Callable[[], Vector]]) -> tuple[float, Vector]:
     """A scale and a vector whose product is the weighted sum. Leaving the scale out saves a multiplication."""
-    terms = sorted(np.flatnonzero(coefficients), key=lambda column: coefficients[column] != 1)
+    terms = sorted(np.flatnonzero(coefficients).tolist(), key=lambda column: coefficients[column] != 1)
     scale, total = float(coefficients[terms[0]]), values[terms[0]]()
     for column in terms[1:]:
         total = _add(total, float(coefficients[column]) / scale, values[column]())

@@ -1,0 +1,63 @@
+"""The two programs, and how their errors and warnings reach the user."""
+
+import os
+import sys
+import warnings
+from typing import NoReturn
+
+import click
+
+from autotune import __version__
+from autotune.cli.db import db
+from autotune.cli.tune import tune
+from autotune.errors import AutotuneError, AutotuneWarning, printable
+
+
+@click.group()
+@click.version_option(__version__, prog_name="conv-autotune")
+def autotune() -> None:
+    """Tune convolutional networks for this CPU, and query what was measured.
+
+    \b
+    Examples:
+      autotune tune resnet18
+      autotune db sql "SELECT * FROM machines"
+    """
+
+
+autotune.add_command(tune)
+autotune.add_command(db)
+
+
+def main() -> NoReturn:
+    _run(autotune, "autotune")
+
+
+def tune_network() -> NoReturn:
+    _run(tune, "tune-network")
+
+
+def _run(command: click.Command, name: str) -> NoReturn:
+    warnings.simplefilter("always", AutotuneWarning)
+    warnings.showwarning = lambda message, *_, **__: click.echo(f"note: {printable(message)}", err=True)
+    try:
+        sys.exit(command.main(prog_name=name, standalone_mode=False, help_option_names=["-h", "--help"]))
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message(), err=True)
+        sys.exit(2)
+    except click.ClickException as error:
+        _fail(f"{error.format_message()} See '{name} --help'.", 2)
+    except AutotuneError as error:
+        _fail(str(error), 2)
+    except MemoryError:
+        _fail("there is not enough memory: use a smaller batch or image", 2)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted. Whatever was measured is in the database, and the next run reuses it", 130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    click.echo(f"error: {printable(message)}", err=True)
+    sys.exit(status)

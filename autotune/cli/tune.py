@@ -1,0 +1,120 @@
+"""`tune-network`, which is also `autotune tune`."""
+
+import itertools
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from autotune.errors import AutotuneError, printable
+from autotune.graph.networks import NAMES
+from autotune.problem import DEFAULT_BUDGET_SECONDS
+
+_HELP = f"""Tune MODEL's convolutions on this machine, and write a plan for autotune.Session.
+
+MODEL is an ONNX file, or a built-in network: {", ".join(NAMES)}.
+
+\b
+Examples:
+  tune-network resnet18
+  tune-network model.onnx --threads 2 --input-shape 1,3,320,320 -o model.plan.json
+"""
+
+
+@click.command(help=_HELP)
+@click.argument("model")
+@click.option("-o", "--output", metavar="PLAN", help="The plan to write.  [default: MODEL's name with .plan.json]")
+@click.option("--db", metavar="FILE", help="The database of measurements.  [default: in the user's data folder]")
+@click.option("--threads", type=int, help="The most that a layer may use.  [default: one for each usable core]")
+@click.option(
+    "--budget",
+    type=float,
+    default=DEFAULT_BUDGET_SECONDS,
+    show_default=True,
+    metavar="SECONDS",
+    help="Wall-clock time for the whole command.",
+)
+@click.option("--batch-size", type=int, help="For a free batch dimension.  [default: 1]")
+@click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="[NAME=]1,3,224,224",
+    help="An input's size. Repeat it for more inputs or more sizes.",
+)
+@click.option("--algorithms", metavar="LIST", help="Those to try.  [default: im2col,gemm,direct,winograd]")
+@click.option(
+    "--objective",
+    type=click.Choice(["time", "energy", "edp"]),
+    default="time",
+    show_default=True,
+    help="What to minimise. edp is energy times time.",
+)
+@click.option("--space", "spaces", multiple=True, metavar="FILE", help="A TOML file that overrides knobs' values.")
+@click.option(
+    "--format",
+    type=click.Choice(["table", "csv", "json"]),
+    default="table",
+    show_default=True,
+    help="How the layers print.",
+)
+def tune(
+    model: str,
+    output: str | None,
+    db: str | None,
+    threads: int | None,
+    budget: float,
+    batch_size: int | None,
+    input_shapes: tuple[str, ...],
+    algorithms: str | None,
+    objective: str,
+    spaces: tuple[str, ...],
+    format: str,
+) -> None:
+    started = time.perf_counter()
+    from autotune import folders
+    from autotune.files import check_writable
+
+    output = f"{Path(model).stem}.plan.json" if output is None else output
+    check_writable(output, "plan")
+    for other in model, db or folders.default_database(), *spaces:
+        if Path(output).resolve() == Path(other).resolve():
+            raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
+    sizes, names = _sizes(input_shapes), None if algorithms is None else algorithms.split(",")
+
+    from autotune.report.tuning import layer_table, network_line
+    from autotune.tuning.api import Request, run
+
+    outcome = run(Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, True), started)
+    outcome.plan.save(output)
+    click.echo(layer_table(outcome.plan, format))
+    failed = f", of which {outcome.failed} failed" if outcome.failed else ""
+    lines = [
+        "",
+        *map(network_line, outcome.plan.sizes),
+        *(f"{op} runs in NumPy and takes {share:.0%} of the time" for op, share in outcome.numpy_shares.items()),
+        f"Measured {outcome.measured} candidates{failed}, and reused {outcome.reused}. The plan is in {output}",
+    ]
+    click.echo("\n".join(map(printable, lines)), err=format != "table")
+
+
+def _sizes(options: Sequence[str]) -> list[tuple[int, ...] | dict[str, tuple[int, ...]]]:
+    """The n-th shape of each input makes the n-th size. An input that is given once keeps that shape in all."""
+    by_name: dict[str, list[tuple[int, ...]]] = {}
+    for option in options:
+        name, _, text = option.rpartition("=")
+        extents = re.split(r"\s*[,x×]\s*", text.strip().strip("()[]").strip().lower())
+        if not all(re.fullmatch(r"[0-9]{1,10}", extent) for extent in extents):
+            raise AutotuneError(f"--input-shape {option!r} is not a shape: write 1,3,224,224 or NAME=1,3,224,224")
+        by_name.setdefault(name, []).append(tuple(map(int, extents)))
+    if "" in by_name:
+        if len(by_name) > 1:
+            raise AutotuneError("some --input-shape options name their input and some do not: name it in all")
+        return list(by_name[""])
+    count = max(map(len, by_name.values()), default=0)
+    if any(len(shapes) not in (1, count) for shapes in by_name.values()):
+        raise AutotuneError(f"give each input's --input-shape either once or {count} times, one for each size")
+    rows = itertools.islice(zip(*map(itertools.cycle, by_name.values()), strict=False), count)
+    return [dict(zip(by_name, shapes, strict=True)) for shapes in rows]

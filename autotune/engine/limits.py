@@ -1,0 +1,35 @@
+"""The machine's measured FMA peak and read bandwidth: the best of several short runs."""
+
+import numpy as np
+
+from autotune.engine import memory
+from autotune.engine.team import Call, Stretch, Team, scratch_for
+from autotune.jit.cache import CodeCache
+from autotune.jit.library import Library
+from autotune.kernels.layout import Step
+from autotune.kernels.probes import SUMS, FmaProbe, ReadProbe
+
+_REPEATS = 40
+
+
+def peak_gflops(threads: int, team: Team, cache: CodeCache) -> float:
+    probe = FmaProbe(turns=500_000)
+    flops = 2 * cache.target.lanes * SUMS * probe.turns * threads
+    return flops / _best_ms(Step(probe, threads, scratch=1024), (), team, cache) / 1e6
+
+
+def read_gb_per_s(size_bytes: int, threads: int, team: Team, cache: CodeCache) -> float:
+    """For data of this size, read again and again: it comes from whichever cache holds that much."""
+    # An odd number of lines in each stream keeps the streams out of each other's cache sets.
+    probe = ReadProbe(floats=(size_bytes // (512 * threads) | 1) * 128)
+    data = memory.zeros(probe.floats * threads)
+    data[:] = 1
+    return data.nbytes / _best_ms(Step(probe, threads, scratch=16), (memory.address(data),), team, cache) / 1e6
+
+
+def _best_ms(step: Step, operands: tuple[int, ...], team: Team, cache: CodeCache) -> float:
+    calls = [Call(step, operands, step.items)] * _REPEATS
+    stretch = Stretch(calls, Library([step.kernel], cache), scratch_for([step], step.items))
+    stretch.keep_time(True)
+    team.run(stretch)
+    return float(np.min(stretch.times_ms()))

@@ -1,0 +1,95 @@
+"""Search spaces: the values that each algorithm's knobs may take, read from TOML."""
+
+import itertools
+import math
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from autotune import folders
+from autotune.errors import AutotuneError
+from autotune.files import StrPath, describe, read_text
+from autotune.jit.target import ISAS, Target
+from autotune.kernels.registry import ALGORITHMS, algorithm_named
+from autotune.problem import Config, Problem
+
+_MOST_COMBINATIONS = 100_000
+
+Values = dict[str, tuple[int | str, ...]]
+
+
+@dataclass(frozen=True)
+class Space:
+    values: dict[str, Values]  # by algorithm, for all of them
+    algorithms: tuple[str, ...]  # those to search
+    overridden: frozenset[str]  # those whose values a user's file changed
+    thread_counts: tuple[int, ...]
+    target: Target
+
+    @classmethod
+    def load(
+        cls, target: Target, threads: int, algorithms: Sequence[str] | None = None, files: Sequence[StrPath] = ()
+    ) -> "Space":
+        values = {name: _read(folders.shipped("search_spaces") / f"{name}.toml", target)[name] for name in ALGORITHMS}
+        overridden = set()
+        for file in files:
+            for name, knobs in _read(file, target).items():
+                values[name] |= knobs
+                overridden.add(name)
+                if math.prod(map(len, values[name].values())) > _MOST_COMBINATIONS:
+                    place = describe(file, "search space")
+                    raise AutotuneError(f"{place} gives {name} over {_MOST_COMBINATIONS:,} combinations: list fewer")
+        names = tuple(
+            dict.fromkeys(algorithm_named(name).name for name in (ALGORITHMS if algorithms is None else algorithms))
+        )
+        if not names:
+            raise AutotuneError(f"no algorithm is given: choose from {', '.join(ALGORITHMS)}")
+        counts = sorted({*(2**power for power in range(threads.bit_length())), threads})
+        return cls(values, names, frozenset(overridden), tuple(counts), target)
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether the user has ruled something out, so that a default may not be allowed in the plan."""
+        return bool(self.overridden) or len(self.algorithms) < len(ALGORITHMS)
+
+    def algorithms_for(self, problem: Problem) -> list[str]:
+        """`direct` stands in where none of the chosen algorithms applies."""
+        return [name for name in self.algorithms if not ALGORITHMS[name].refusal(problem.shape)] or ["direct"]
+
+    def knobs(self, problem: Problem, name: str) -> Values:
+        """Only those that matter to this problem."""
+        return {knob: self.values[name][knob] for knob in ALGORITHMS[name].defaults(problem.shape, 1, self.target)}
+
+    def configs(self, problem: Problem, name: str, threads: int) -> Iterator[Config]:
+        """The algorithm's own default, unless a user's file has the say, then every combination. Some are not legal."""
+        if name not in self.overridden:
+            yield Config.of(name, ALGORITHMS[name].defaults(problem.shape, threads, self.target), threads)
+        choices = ([(knob, value) for value in values] for knob, values in sorted(self.knobs(problem, name).items()))
+        yield from (Config(name, knobs, threads) for knobs in itertools.product(*choices))
+
+
+def _read(path: StrPath, target: Target) -> dict[str, Values]:
+    place = describe(path, "search space")
+    try:
+        document = tomllib.loads(read_text(path, "search space"))
+    except (RecursionError, ValueError) as error:
+        raise AutotuneError(f"{place} is not valid TOML: {error}") from None
+    if not document:
+        raise AutotuneError(f"{place} is empty: give a section such as [direct] with some of its knobs")
+    found: dict[str, Values] = {}
+    for name, knobs in document.items():
+        if name not in ALGORITHMS or not isinstance(knobs, dict):
+            sections = ", ".join(f"[{known}]" for known in ALGORITHMS)
+            raise AutotuneError(f"{place} has {name!r} at the top level, where only {sections} belong")
+        found[name] = {}
+        for knob, given in knobs.items():
+            for isa, listed in given.items() if isinstance(given, dict) else [(target.isa, given)]:
+                values = listed if isinstance(listed, list) else [listed]
+                faults = [f"{name}'s {knob} has no values"] * (not values)
+                faults += [f"{isa!r} is no instruction set: use {', '.join(ISAS)}"] * (isa not in ISAS)
+                faults += filter(None, (ALGORITHMS[name].fault(knob, value) for value in values))
+                if faults:
+                    raise AutotuneError(f"{place}: {faults[0]}")
+                if isa == target.isa:
+                    found[name][knob] = tuple(dict.fromkeys(values))
+    return found

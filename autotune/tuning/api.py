@@ -1,0 +1,126 @@
+"""`autotune.tune`, and the run behind both it and the command."""
+
+import math
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from numbers import Real
+
+import optuna
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from autotune import folders
+from autotune.engine import system
+from autotune.errors import AutotuneError, warn
+from autotune.files import StrPath
+from autotune.graph.model import ModelLike
+from autotune.jit.target import host_target
+from autotune.plan import Plan
+from autotune.predict.space import Space
+from autotune.problem import DEFAULT_BUDGET_SECONDS, checked_threads
+from autotune.store import Store
+from autotune.tuning.objective import OBJECTIVES
+from autotune.tuning.tuner import Outcome, Tuner
+from autotune.tuning.workload import InputSize, load_workload
+
+_CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
+
+
+@dataclass(frozen=True)
+class Request:
+    model: ModelLike
+    threads: int | None
+    budget: float
+    db: StrPath | None
+    batch_size: int | None
+    input_shapes: Sequence[InputSize]
+    algorithms: Sequence[str] | None
+    objective: str
+    spaces: Sequence[StrPath]
+    progress: bool
+
+
+def tune(
+    model: ModelLike,
+    *,
+    threads: int | None = None,
+    budget: float = DEFAULT_BUDGET_SECONDS,
+    db: StrPath | None = None,
+    batch_size: int | None = None,
+    input_shape: InputSize | Sequence[InputSize] | None = None,
+    algorithms: str | Sequence[str] | None = None,
+    objective: str = "time",
+    space: StrPath | Sequence[StrPath] | None = None,
+    progress: bool = False,
+) -> Plan:
+    """Find the best way to run each of a model's convolutions on this machine, within `budget` seconds.
+
+    The arguments are those of `tune-network`. `input_shape` is a shape, a dict of shapes by input name,
+    or a list of either to tune several sizes into one plan.
+    """
+    started = time.perf_counter()
+    sizes: Sequence[InputSize] = []
+    if input_shape is not None:
+        several = isinstance(input_shape, list | tuple) and all(
+            isinstance(size, Sequence | Mapping) for size in input_shape
+        )
+        sizes = input_shape if several else [input_shape]  # type: ignore[assignment, list-item]
+    names = algorithms.split(",") if isinstance(algorithms, str) else algorithms
+    spaces = [space] if isinstance(space, str | os.PathLike) else space or []
+    return run(Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, progress), started).plan
+
+
+def run(request: Request, started: float) -> Outcome:
+    """The budget counts from `started`, on the clock of `time.perf_counter`."""
+    budget = request.budget
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+        raise AutotuneError(f"the budget must be a number of seconds, 0 or more, not {budget!r}")
+    if request.objective not in OBJECTIVES:
+        raise AutotuneError(f"there is no objective {request.objective!r}: choose from {', '.join(OBJECTIVES)}")
+    target = host_target()
+    machine = system.this_machine(target)
+    threads = system.default_threads() if request.threads is None else checked_threads(request.threads)
+    if threads > machine.cores:
+        warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
+    names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
+    space = Space.load(target, min(threads, machine.cores), names, request.spaces)
+    workload = load_workload(request.model, request.batch_size, request.input_shapes)
+    if not workload.layers:
+        warn("the model has no float32 convolution of a fixed shape, so there is nothing to tune")
+    if others := sum(space.algorithms_for(problem)[0] not in space.algorithms for _, problem in workload.layers):
+        warn(f"{' or '.join(space.algorithms)} cannot take {others} of the {len(workload.layers)} layers: direct does")
+
+    with ExitStack() as stack:
+        store = stack.enter_context(Store(folders.default_database() if request.db is None else request.db))
+        store.add_network(workload.label, workload.layers)
+        stack.enter_context(_quiet_libraries())
+        layout = "tuning {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+        bar = stack.enter_context(
+            tqdm(total=budget, bar_format=layout, disable=not (request.progress and budget), mininterval=1, miniters=0)
+        )
+
+        def progress(doing: str) -> None:
+            bar.set_postfix_str(doing, refresh=False)
+            bar.update(min(time.perf_counter() - started, budget) - bar.n)
+
+        tuner = Tuner(workload, space, machine, request.objective, store, 0, progress)
+        if budget:
+            tuner.run(started + budget - _CLOSING_SECONDS)
+            bar.set_postfix_str("done", refresh=False)
+            bar.update(budget - bar.n)
+        return tuner.outcome()
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Optuna logs each study, and the idle threads of NumPy's BLAS would spin beside a timing."""
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with threadpool_limits(1):
+            yield
+    finally:
+        optuna.logging.set_verbosity(verbosity)

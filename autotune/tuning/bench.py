@@ -1,0 +1,162 @@
+"""Checking and timing one problem's candidates, alone but as they will be deployed.
+
+Before each sample, a copy rewrites the input, as the layer before would have. Weights come from the next
+place in a block as large as the whole network's, so they are as cold as they will be. Candidates take
+turns, and clear losers drop out early.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from autotune.energy import estimate as energy
+from autotune.engine import memory
+from autotune.engine.team import Call, Stretch, Team, scratch_for
+from autotune.jit.function import Routine
+from autotune.jit.library import Library
+from autotune.kernels.elementwise import map_step
+from autotune.kernels.expression import X
+from autotune.kernels.layout import LINE, Step, round_up
+from autotune.kernels.registry import ALGORITHMS
+from autotune.problem import Problem, Trial
+from autotune.tuning.candidates import Candidate
+from autotune.tuning.fixture import Fixture
+from autotune.tuning.objective import steady
+from autotune.tuning.workers import Workers
+
+# After this many rounds, a candidate this many times slower than the best drops out.
+_CUTS = {1: 3.0, 3: 1.2, 5: 1.08, 7: 1.03}
+_ROUNDS = 11
+_RACE_SECONDS = 0.6  # after which three rounds are enough
+_MOST_COLD_FLOATS = 2**26
+_MOST_FIXTURE_FLOATS = 2**27
+
+
+@dataclass
+class Entrant:
+    candidate: Candidate
+    steps: list[Step]
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def kernels(self) -> list[Routine]:
+        return [step.kernel for step in self.steps]
+
+
+class Bench:
+    def __init__(self, workers: Workers, team: Team, weight_floats: int, seed: int) -> None:
+        self._workers, self._team, self._random = workers, team, np.random.default_rng(seed)
+        self._cold_floats, self._cold, self._cursor = min(weight_floats, _MOST_COLD_FLOATS), memory.zeros(0), 0
+        self._fixtures: dict[Problem, Fixture] = {}
+
+    def prepare(self, candidates: Sequence[Candidate]) -> None:
+        """Compile ahead, for several problems at once."""
+        refills = [self._refill(problem) for problem in dict.fromkeys(c.problem for c in candidates)]
+        self._workers.compile(
+            [*(step.kernel for step in refills), *(k for c in candidates for k in self._enter(c).kernels)]
+        )
+
+    def measure(
+        self, candidates: Sequence[Candidate], leader: tuple[Candidate, Trial] | None
+    ) -> Iterator[tuple[Candidate, Trial]]:
+        """Candidates of one problem and thread count, raced against the best of those so far."""
+        problem, threads = candidates[0].problem, candidates[0].config.threads
+        everyone = [*candidates, *([leader[0]] if leader else [])]
+        self.prepare(everyone)
+        fixture, refill, entrants = self._fixture(problem), self._refill(problem), list(map(self._enter, everyone))
+        compiled = [entrant for entrant in entrants if not self._workers.failure(entrant.kernels)]
+        library = Library([refill.kernel, *(k for entrant in compiled for k in entrant.kernels)], self._workers.cache)
+        sound = []
+        # Equal packings go together, so that the weights are packed once for all of them.
+        for entrant in sorted(
+            entrants[: len(candidates)], key=lambda entrant: repr(entrant.candidate.schedule.packing)
+        ):
+            candidate = entrant.candidate
+            if failure := self._workers.failure(entrant.kernels):
+                yield candidate, replace(_trial(candidate), status="compile_error", detail=failure)
+            elif fault := fixture.fault(candidate.schedule.packing, entrant.steps, threads, library, self._team):
+                yield candidate, replace(_trial(candidate), status="wrong_result", detail=fault)
+            else:
+                sound.append(entrant)
+        if not sound:
+            return
+        reference = entrants[-1] if leader and any(entrant is entrants[-1] for entrant in compiled) else None
+        self._race(fixture, refill, sound, reference, library)
+        yardstick = reference or max(sound, key=lambda entrant: len(entrant.samples))
+        usual_ms = steady(leader[1])[0] if leader and reference else float(np.median(yardstick.samples))
+        for entrant in sound:
+            low, median, high = map(float, np.quantile(entrant.samples, (0.25, 0.5, 0.75)))
+            trial = replace(
+                _trial(entrant.candidate),
+                time_ms=median,
+                spread=(high - low) / median,
+                samples=len(entrant.samples),
+                reference_ms=median
+                / float(np.median(np.divide(entrant.samples, yardstick.samples[: len(entrant.samples)]))),
+                reference_usual_ms=usual_ms,
+                energy_mj=energy.energy_mj(median, threads),
+                energy_source=energy.SOURCE,
+            )
+            yield entrant.candidate, trial
+
+    def _race(
+        self, fixture: Fixture, refill: Step, entrants: list[Entrant], reference: Entrant | None, library: Library
+    ) -> None:
+        running = [*entrants, *([reference] if reference else [])]
+        steps, threads = [step for entrant in running for step in entrant.steps], entrants[0].candidate.config.threads
+        scratch, workspace = scratch_for(steps, threads), memory.zeros(max(step.workspace for step in steps))
+        scratch[:], workspace[:] = 0, 0  # page faults are no part of a layer's time
+        self._reserve(max(entrant.candidate.schedule.packing.floats for entrant in running))
+        refilling = Call(refill, (fixture.source.address, fixture.original.address), threads)
+        deadline = time.perf_counter() + _RACE_SECONDS
+        for done in range(1, _ROUNDS + 1):
+            order = [running[index] for index in self._random.permutation(len(running))]
+            calls, spans = [], []
+            # With several threads, an untimed first turn gives the workers time to wake.
+            for entrant in [*order[-1:] * (threads > 1 or done == 1), *order]:
+                weights = self._cold_weights(entrant.candidate.schedule.packing.floats)
+                calls += [refilling, *fixture.calls(entrant.steps, threads, weights, memory.address(workspace))]
+                spans.append(slice(len(calls) - len(entrant.steps), len(calls)))
+            stretch = Stretch(calls, library, scratch)
+            stretch.keep_time(True)
+            self._team.run(stretch)
+            times = stretch.times_ms()
+            for entrant, span in zip(order, spans[-len(order) :], strict=True):
+                entrant.samples.append(max(float(times[span].sum()), 1e-6))
+            if done in _CUTS:
+                limit = _CUTS[done] * min(np.median(entrant.samples) for entrant in running)
+                running = [e for e in running if e is reference or np.quantile(e.samples, 0.25) <= limit]
+            if done >= 3 and (len(running) == 1 or time.perf_counter() > deadline):
+                return
+
+    def _reserve(self, floats: int) -> None:
+        if len(self._cold) < floats:
+            self._cold, self._cursor = memory.zeros(max(floats, self._cold_floats)), 0
+            # Values do not change the time, but untouched pages would all be one cached page of zeros.
+            self._cold[:] = 0.01
+
+    def _cold_weights(self, floats: int) -> int:
+        if self._cursor + floats > len(self._cold):
+            self._cursor = 0
+        self._cursor += round_up(floats, LINE)
+        return memory.address(self._cold) + 4 * (self._cursor - round_up(floats, LINE))
+
+    def _enter(self, candidate: Candidate) -> Entrant:
+        return Entrant(candidate, candidate.schedule.steps(self._fixture(candidate.problem).layer))
+
+    def _refill(self, problem: Problem) -> Step:
+        fixture = self._fixture(problem)
+        strides = [(*image.view, 1) for image in (fixture.source, fixture.original)]
+        return map_step(X, fixture.source.pixels.shape, strides, self._workers.cache.target)
+
+    def _fixture(self, problem: Problem) -> Fixture:
+        self._fixtures[problem] = self._fixtures.pop(problem) if problem in self._fixtures else Fixture(problem)
+        while len(self._fixtures) > 1 and sum(f.floats for f in self._fixtures.values()) > _MOST_FIXTURE_FLOATS:
+            del self._fixtures[next(iter(self._fixtures))]
+        return self._fixtures[problem]
+
+
+def _trial(candidate: Candidate) -> Trial:
+    return Trial(candidate.problem, candidate.config, ALGORITHMS[candidate.config.algorithm].version, "ok")
