@@ -1,6 +1,5 @@
 """Norms and Softmax, as reductions and elementwise steps."""
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -78,10 +77,12 @@ def _lrn(b: Builder, node: Node, x: Value) -> Ref:
     wide = padded(b, b.native(x), [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (len(sizes) - 2)], 0.0)
 
     def formula(*window: Expr) -> Expr:
-        base: Expr = functools.reduce(operator.add, (x * x for x in window)) * (node["alpha"] / size) + node["bias"]
+        squares = sum((x * x for x in window[1:]), window[0] * window[0])
+        base = squares * float(node["alpha"] / size) + float(node["bias"])
+        centre = window[(len(window) - 1) // 2]
         if node["beta"] == 0.75:
-            return window[(size - 1) // 2] / (base * base.apply("sqrt")).apply("sqrt")
-        return window[(size - 1) // 2] * (base.apply("log") * -node["beta"]).apply("exp")
+            return centre / (base * base.apply("sqrt")).apply("sqrt")
+        return centre * (base.apply("log") * -float(node["beta"])).apply("exp")
 
     return b.map(formula, *(wide.along(1, first, first + sizes[1]) for first in range(size)))
 
