@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from autotune.errors import AutotuneError, printable, warn
+from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath, describe
 from autotune.graph import networks, storage
 from autotune.graph.ports import Port
@@ -63,11 +63,11 @@ class Model:
         return ", ".join(repr(port.name) for port in self.inputs) or "none"
 
 
-def load_model(model: ModelLike) -> Model:
+def load_model(model: ModelLike, weights: StrPath | None = None) -> Model:
     """From a file, a built-in network's name, bytes or a ModelProto. A file wins over a built-in of the same name."""
     if isinstance(model, str) and model in networks.NAMES and not os.path.isfile(model):
-        warn(f"the built-in {model} has seeded weights, not trained ones: its speed is real, its answers mean nothing")
-        return _read(networks.build(model), storage.Tensors(None, None), model, model)
+        return _read(networks.load(model, weights), storage.Tensors(None, None), model, model)
+    networks.refuse_weights(weights)
     if isinstance(model, str | os.PathLike):
         path = Path(model)
         if not path.suffix and not os.path.lexists(path):

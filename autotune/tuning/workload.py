@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import TypeAlias
 
 from autotune.errors import AutotuneError
+from autotune.files import StrPath
 from autotune.graph.lowering import lower
 from autotune.graph.model import Model, ModelLike, load_model
 from autotune.graph.ops import Graph
@@ -23,10 +24,12 @@ class Workload:
     layers: list[tuple[str, Problem]]  # those of each graph in turn
 
 
-def load_workload(source: ModelLike, batch_size: int | None, sizes: Sequence[InputSize]) -> Workload:
+def load_workload(
+    source: ModelLike, batch_size: int | None, sizes: Sequence[InputSize], weights: StrPath | None = None
+) -> Workload:
     if batch_size is not None and not _is_extent(batch_size):
         raise AutotuneError(f"the batch size must be a whole number of at least 1, not {batch_size!r}")
-    model = load_model(source)
+    model = load_model(source, weights)
     distinct = {
         tuple(shapes.items()): shapes for shapes in (_shapes(model, batch_size, size) for size in sizes or [{}])
     }

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, warn
+from autotune.files import StrPath, describe
 
 if TYPE_CHECKING:
     import onnx
@@ -32,3 +33,20 @@ def build(name: str, source: "Source | None" = None) -> "onnx.ModelProto":
     network = getattr(import_module(f"{__name__}.{_FAMILIES[name]}"), name)
     net = Builder(name, seeded if source is None else source)
     return net.finish(network(net, net.image()))
+
+
+def load(name: str, weights: StrPath | None) -> "onnx.ModelProto":
+    """The network `name` with the trained weights in a file, or else with seeded ones and a notice."""
+    if weights is None:
+        warn(f"the built-in {name} has seeded weights, not trained ones: its speed is real, its answers mean nothing")
+        return build(name)
+    raise AutotuneError(f"{describe(weights, 'weights file')} is in no known format")
+
+
+def refuse_weights(weights: StrPath | None) -> None:
+    """For a model that is not built in."""
+    if weights is not None:
+        raise AutotuneError(
+            f"{describe(weights, 'weights file')} can go only with a built-in network ({', '.join(NAMES)}), "
+            "and the model is not one: leave the weights out"
+        )
