@@ -34,10 +34,18 @@ class Session:
 
     `model` is an ONNX file's path, its bytes, a ModelProto or a built-in network's name. `plan` is a Plan or
     its file; without one, each layer gets sound defaults. `threads` is the most that a layer may use: by
-    default the plan's count, or one for each usable core. Calls from several threads take turns.
+    default the plan's count, or one for each usable core. `weights` is a file of trained weights for a
+    built-in network. Calls from several threads take turns.
     """
 
-    def __init__(self, model: ModelLike, plan: Plan | StrPath | None = None, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        model: ModelLike,
+        plan: Plan | StrPath | None = None,
+        threads: int | None = None,
+        *,
+        weights: StrPath | None = None,
+    ) -> None:
         if isinstance(plan, str | os.PathLike):
             plan = Plan.load(plan)
         elif plan is not None and not isinstance(plan, Plan):
@@ -48,7 +56,7 @@ class Session:
             threads = _thread_limit(None, threads, machine.cores)
         else:
             threads = _thread_limit(plan, threads, machine.cores)
-        self._model = load_model(model)
+        self._model = load_model(model, weights)
         self._chooser = Chooser(plan, threads, target, machine)
         self._weights = PackedWeights()
         self._programs: OrderedDict[tuple[tuple[str, Shape | None], ...], Program] = OrderedDict()

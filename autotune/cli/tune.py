@@ -14,12 +14,14 @@ from autotune.problem import DEFAULT_BUDGET_SECONDS
 
 _HELP = f"""Tune MODEL's convolutions on this machine, and write a plan for autotune.Session.
 
-MODEL is an ONNX file, or a built-in network: {", ".join(NAMES)}.
+MODEL is an ONNX file, a list of shapes (benchdnn descriptors, MIOpenDriver lines or CSV), or a built-in network:
+{", ".join(NAMES)}.
 
 \b
 Examples:
   tune-network resnet18
   tune-network model.onnx --threads 2 --input-shape 1,3,320,320 -o model.plan.json
+  tune-network layers.csv --format csv
 """
 
 
@@ -44,6 +46,7 @@ Examples:
     metavar="[NAME=]1,3,224,224",
     help="An input's size. Repeat it for more inputs or more sizes.",
 )
+@click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
 @click.option("--algorithms", metavar="LIST", help="Those to try.  [default: im2col,gemm,direct,winograd]")
 @click.option(
     "--objective",
@@ -68,6 +71,7 @@ def tune(
     budget: float,
     batch_size: int | None,
     input_shapes: tuple[str, ...],
+    weights: str | None,
     algorithms: str | None,
     objective: str,
     spaces: tuple[str, ...],
@@ -79,15 +83,16 @@ def tune(
 
     output = f"{Path(model).stem}.plan.json" if output is None else output
     check_writable(output, "plan")
-    for other in model, db or folders.default_database(), *spaces:
-        if Path(output).resolve() == Path(other).resolve():
+    for other in model, db or folders.default_database(), weights, *spaces:
+        if other and Path(output).resolve() == Path(other).resolve():
             raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
     sizes, names = _sizes(input_shapes), None if algorithms is None else algorithms.split(",")
 
     from autotune.report.tuning import layer_table, network_line
     from autotune.tuning.api import Request, run
 
-    outcome = run(Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, True), started)
+    request = Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights, True)
+    outcome = run(request, started)
     outcome.plan.save(output)
     click.echo(layer_table(outcome.plan, format))
     failed = f", of which {outcome.failed} failed" if outcome.failed else ""

@@ -40,6 +40,7 @@ class Request:
     algorithms: Sequence[str] | None
     objective: str
     spaces: Sequence[StrPath]
+    weights: StrPath | None
     progress: bool
 
 
@@ -51,6 +52,7 @@ def tune(
     db: StrPath | None = None,
     batch_size: int | None = None,
     input_shape: InputSize | Sequence[InputSize] | None = None,
+    weights: StrPath | None = None,
     algorithms: str | Sequence[str] | None = None,
     objective: str = "time",
     space: StrPath | Sequence[StrPath] | None = None,
@@ -70,7 +72,8 @@ def tune(
         sizes = input_shape if several else [input_shape]  # type: ignore[assignment, list-item]
     names = algorithms.split(",") if isinstance(algorithms, str) else algorithms
     spaces = [space] if isinstance(space, str | os.PathLike) else space or []
-    return run(Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, progress), started).plan
+    request = Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights, progress)
+    return run(request, started).plan
 
 
 def run(request: Request, started: float) -> Outcome:
@@ -87,7 +90,7 @@ def run(request: Request, started: float) -> Outcome:
         warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
     names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
     space = Space.load(target, min(threads, machine.cores), names, request.spaces)
-    workload = load_workload(request.model, request.batch_size, request.input_shapes)
+    workload = load_workload(request.model, request.batch_size, request.input_shapes, request.weights)
     if not workload.layers:
         warn("the model has no float32 convolution of a fixed shape, so there is nothing to tune")
     if others := sum(space.algorithms_for(problem)[0] not in space.algorithms for _, problem in workload.layers):
