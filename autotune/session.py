@@ -1,11 +1,11 @@
 """The front door for inference."""
 
-import copy
 import os
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from autotune import folders
@@ -17,7 +17,6 @@ from autotune.errors import AutotuneError, warn
 from autotune.files import StrPath
 from autotune.graph.lowering import lower
 from autotune.graph.model import ModelLike, load_model
-from autotune.graph.ports import Port
 from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
 from autotune.jit.target import host_target
@@ -27,6 +26,15 @@ from autotune.problem import checked_threads
 
 _MOST_PROGRAMS = 8
 _SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as ONNX Runtime describes one. A free dimension is a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
 
 
 class Session:
@@ -72,7 +80,7 @@ class Session:
     ) -> list[Any]:
         """The named outputs, or all of them for None. The first run at a new input size compiles for it."""
         known = [port.name for port in self._model.outputs]
-        if isinstance(output_names, str) or not isinstance(output_names or [], Sequence):
+        if isinstance(output_names, str) or not isinstance(output_names, Sequence | None):
             raise AutotuneError(f"output_names must be a list of names or None, not a {type(output_names).__name__}")
         for name in output_names or ():
             if name not in known:
@@ -85,12 +93,12 @@ class Session:
             outputs = self._program(shapes).run(feed, self._team)
         return [outputs[name] for name in output_names or known]
 
-    def get_inputs(self) -> list[Port]:
+    def get_inputs(self) -> list[NodeArg]:
         """Each has a `name`, a `type` such as "tensor(float)", and a `shape`."""
-        return copy.deepcopy(self._model.inputs)
+        return [NodeArg(port.name, port.type, list(port.shape)) for port in self._model.inputs]
 
-    def get_outputs(self) -> list[Port]:
-        return copy.deepcopy(self._model.outputs)
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg(port.name, port.type, list(port.shape)) for port in self._model.outputs]
 
     def close(self) -> None:
         """Free the threads, the code and the packed weights now. Dropping the last reference does the same."""

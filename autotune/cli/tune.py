@@ -1,6 +1,7 @@
 """`tune-network`, which is also `autotune tune`."""
 
 import itertools
+import os
 import re
 import time
 from collections.abc import Sequence
@@ -84,7 +85,7 @@ def tune(
     output = f"{Path(model).stem}.plan.json" if output is None else output
     check_writable(output, "plan")
     for other in model, db or folders.default_database(), weights, *spaces:
-        if other and Path(output).resolve() == Path(other).resolve():
+        if other and os.path.realpath(output) == os.path.realpath(other):
             raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
     sizes, names = _sizes(input_shapes), None if algorithms is None else algorithms.split(",")
 

@@ -1,9 +1,8 @@
 """`autotune.tune`, and the run behind both it and the command."""
 
 import math
-import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -55,7 +54,7 @@ def tune(
     weights: StrPath | None = None,
     algorithms: str | Sequence[str] | None = None,
     objective: str = "time",
-    space: StrPath | Sequence[StrPath] | None = None,
+    space: StrPath | list[StrPath] | tuple[StrPath, ...] | None = None,
     progress: bool = False,
 ) -> Plan:
     """Find the best way to run each of a model's convolutions on this machine, within `budget` seconds.
@@ -71,7 +70,9 @@ def tune(
         )
         sizes = input_shape if several else [input_shape]  # type: ignore[assignment, list-item]
     names = algorithms.split(",") if isinstance(algorithms, str) else algorithms
-    spaces = [space] if isinstance(space, str | os.PathLike) else space or []
+    if names is not None and not isinstance(names, Collection):
+        raise AutotuneError(f"algorithms must be a list of names, not {algorithms!r}")
+    spaces = [] if space is None else list(space) if isinstance(space, list | tuple) else [space]
     request = Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights, progress)
     return run(request, started).plan
 
@@ -81,7 +82,7 @@ def run(request: Request, started: float) -> Outcome:
     budget = request.budget
     if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
         raise AutotuneError(f"the budget must be a number of seconds, 0 or more, not {budget!r}")
-    if request.objective not in OBJECTIVES:
+    if not isinstance(request.objective, str) or request.objective not in OBJECTIVES:
         raise AutotuneError(f"there is no objective {request.objective!r}: choose from {', '.join(OBJECTIVES)}")
     target = host_target()
     machine = system.this_machine(target)

@@ -10,6 +10,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from autotune.errors import AutotuneError
+from autotune.kernels.algorithm import Schedule
 from autotune.machine import Machine
 from autotune.predict.space import Space
 from autotune.problem import Config, Problem, Trial
@@ -26,6 +27,7 @@ class Search:
         self.algorithms = space.algorithms_for(problem)
         self._random = np.random.default_rng(seed)
         self._tried: dict[Hashable, tuple[Candidate, Trial]] = {}
+        self._faulty: set[Schedule] = set()
         self._drifts: dict[int, list[float]] = defaultdict(list)
         self._asked: dict[Hashable, optuna.Trial] = {}
         self._untold: list[tuple[Config, Trial]] = []
@@ -33,6 +35,8 @@ class Search:
     def record(self, candidate: Candidate, trial: Trial) -> None:
         """Also for rows of earlier runs. Those outside this run's space are ignored."""
         config = candidate.config
+        if trial.status != "ok":
+            self._faulty.add(candidate.schedule)
         if config.algorithm not in self.algorithms or config.threads > self._space.thread_counts[-1]:
             return
         if config.algorithm in self._space.overridden:
@@ -58,6 +62,22 @@ class Search:
 
     def leader(self, threads: int) -> tuple[Candidate, Trial] | None:
         return next((row for row in self.ranking() if row[0].config.threads == threads), None)
+
+    def has_failed(self, config: Config) -> bool:
+        """Whether its code is on record as faulty, at any thread count."""
+        candidate = self._settle(config)
+        return candidate is None or candidate.schedule in self._faulty
+
+    def guess(self, threads: int) -> Candidate:
+        """For when nothing has been timed: the best by estimate that is not known to fail."""
+        sound = [c for c in self.openers(threads) if c.schedule not in self._faulty]
+        sound = sound or [c for c in self._pool.values() if c.schedule not in self._faulty]
+        if not sound:
+            raise AutotuneError(
+                f"every candidate for {self.problem.shape_text} failed, as the database's status and detail show: "
+                "allow more algorithms or a wider search space"
+            )
+        return min(sound, key=lambda candidate: candidate.estimate_ms)
 
     def openers(self, threads: int) -> list[Candidate]:
         """A sound first candidate for each algorithm."""

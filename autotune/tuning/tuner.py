@@ -58,14 +58,17 @@ class Tuner:
         counts = Counter(problem for _, problem in workload.layers)
         self._rounds = Rounds(counts, space, machine, OBJECTIVES[objective], store, seed)
         self._choices = {problem: self._finalists(problem)[0] for problem in counts}
+        self._report_illegal_spaces()
         self._layer_ms: dict[int, float] = {}
         self._sizes = [TunedSize(graph.shapes, None, None, None, None) for graph in workload.graphs]
         self._numpy_shares: dict[str, float] = {}
 
     def run(self, deadline: float) -> None:
-        team, weights, start = Team(self._workers.cache), PackedWeights(), time.perf_counter()
+        team, weights = Team(self._workers.cache), PackedWeights()
         try:
             self._progress("compiling")
+            self._workers.start()
+            start = time.perf_counter()
             tracks = [Track(graph, self._chooser, self._workers, team, weights) for graph in self._workload.graphs]
             defaults = [self._first_run(track) for track in tracks]
             # What building a program and timing it three times takes. The finals do that at least twice over.
@@ -86,6 +89,11 @@ class Tuner:
                     self._prove(index, track, default, now + (deadline - now) / (len(tracks) - index))
         finally:
             team.close()
+        if unmeasured := sum(not search.ranking() for search in self._rounds.searches.values()):
+            warn(
+                f"the budget ran out with {unmeasured} of the {len(self._choices)} shapes still untuned: "
+                "run again, or give a larger budget"
+            )
 
     def outcome(self) -> Outcome:
         layers = tuple(self._entry(index, *layer) for index, layer in enumerate(self._workload.layers))
@@ -93,6 +101,20 @@ class Tuner:
             self._machine, layers, self._workload.label, self._objective, self._chooser.threads, tuple(self._sizes)
         )
         return Outcome(plan, self._rounds.measured, self._rounds.reused, self._rounds.failed, self._numpy_shares)
+
+    def _report_illegal_spaces(self) -> None:
+        for name in sorted(self._space.overridden):
+            shapes = [
+                problem.shape_text
+                for problem, search in self._rounds.searches.items()
+                if name in search.algorithms
+                and all(opener.config.algorithm != name for opener in search.openers(self._chooser.threads))
+            ]
+            if shapes:
+                warn(
+                    f"no combination in {name}'s search space is legal for {len(shapes)} of the shapes, "
+                    f"such as {shapes[0]}, so it is not tried there: add smaller tiles"
+                )
 
     def _first_run(self, track: Track) -> Timing | None:
         program = track.build({})
@@ -106,15 +128,19 @@ class Tuner:
         """The best few, never two that differ only in how their work is cut up if a real rival is close."""
         search = self._rounds.searches[problem]
         if not (ranking := search.ranking()):
-            if not self._space.is_narrowed:
+            if self._allows_default(problem):
                 return [self._chooser.default(problem)]
-            return [min(search.openers(self._chooser.threads), key=lambda candidate: candidate.estimate_ms).config]
+            return [search.guess(self._chooser.threads).config]
         close = [candidate for candidate, trial in ranking if search.cost(trial) < 1.08 * search.cost(ranking[0][1])]
         kinds = {
             (c.config.algorithm, c.config.threads, c.schedule.packing, c.work.pixels_outer): c for c in close[::-1]
         }
         varied = [candidate for candidate in close if any(candidate is best for best in kinds.values())]
         return list(dict.fromkeys(candidate.config for candidate in (*varied, *close)))[:_FINALISTS]
+
+    def _allows_default(self, problem: Problem) -> bool:
+        search = self._rounds.searches[problem]
+        return not self._space.is_narrowed and not search.has_failed(self._chooser.default(problem))
 
     def _cost(self, times_ms: np.ndarray, threads: int) -> np.ndarray:
         return np.asarray(OBJECTIVES[self._objective](times_ms, times_ms * energy.energy_mj(1, threads)))
@@ -128,6 +154,7 @@ class Tuner:
         start, problems = time.perf_counter(), dict.fromkeys(layer.problem for layer in track.graph.layers)
         finalists = {problem: self._finalists(problem) for problem in problems}
         defaults = {problem: self._chooser.default(problem) for problem in problems}
+        may_default = all(map(self._allows_default, problems))
         lineups: list[Choices] = [{problem: configs[0] for problem, configs in finalists.items()}]
         programs = [track.build(lineups[0])]
         building, halfway = time.perf_counter() - start, start + 0.7 * (deadline - start)
@@ -137,14 +164,14 @@ class Tuner:
                 programs.append(track.build(lineups[-1]))
                 tick()
         if len(lineups) > 1:
-            if not self._space.is_narrowed:
+            if may_default:
                 lineups, programs = [*lineups, defaults], [*programs, default.program]
             timings = track.race(programs, halfway, tick)
             self._choices |= {problem: self._winner(problem, lineups, timings) for problem in problems}
             programs = [track.build(self._choices)]
         tuned, default = track.race([programs[0], default.program], deadline, tick)
         costs = [self._cost(timing.totals_ms, timing.program.threads) for timing in (tuned, default)]
-        if np.median(costs[0] / costs[1]) > 1 and not self._space.is_narrowed:
+        if np.median(costs[0] / costs[1]) > 1 and may_default:
             self._choices, tuned = self._choices | defaults, default
         self._note(index, tuned, default)
 

@@ -1,11 +1,14 @@
 """Compiling in other processes. LLVM has one global lock, leaks a little, and aborts when an assertion fails."""
 
 import signal
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
 
 import joblib
 from joblib.externals.loky.process_executor import TerminatedWorkerError
 
+from autotune.errors import AutotuneError
 from autotune.jit.cache import CodeCache
 from autotune.jit.compiler import object_code, with_callees
 from autotune.jit.function import Routine
@@ -16,6 +19,17 @@ _MOST_WORKERS = 8
 
 def _leave_interrupts_to_the_tuner() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A process inherits the mask, which covers a new worker until it has got as far as its initializer."""
+    resource_tracker.ensure_running()  # joblib would start it below, and starting it unblocks the signal
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _compile(routines: Sequence[Routine], target: Target) -> list[bytes | str]:
@@ -36,6 +50,10 @@ class Workers:
         self.cache, self._count = cache, min(cores, _MOST_WORKERS)
         self._failures: dict[str, str] = {}
 
+    def start(self) -> None:
+        """Now, so that starting the processes is not mistaken for the cost of compiling."""
+        self._run([[]] * self._count)
+
     def compile(self, kernels: Iterable[Routine]) -> None:
         routines = with_callees(kernels).values()
         missing = [r for r in routines if r.symbol not in self._failures and not self.cache.has(r.symbol)]
@@ -49,10 +67,17 @@ class Workers:
         if not shares:
             return
         try:
-            with joblib.parallel_config("loky", initializer=_leave_interrupts_to_the_tuner, idle_worker_timeout=30):
-                results = joblib.Parallel(self._count)(joblib.delayed(_compile)(s, self.cache.target) for s in shares)
+            with (
+                joblib.parallel_config("loky", initializer=_leave_interrupts_to_the_tuner, idle_worker_timeout=30),
+                joblib.Parallel(self._count, return_as="generator") as parallel,
+            ):
+                with _interrupts_held():
+                    pending = parallel(joblib.delayed(_compile)(share, self.cache.target) for share in shares)
+                results = list(pending)
         except TerminatedWorkerError:
             routines = [routine for share in shares for routine in share]
+            if not routines:
+                raise AutotuneError("the compiler's processes die as they start: check the free memory") from None
             if len(routines) == 1:
                 self._failures[routines[0].symbol] = "the compiler's process died"
             else:  # narrow down the routine at fault

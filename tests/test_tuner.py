@@ -1,0 +1,219 @@
+"""Most of these search a space so small that it runs out long before the budget does, on any machine."""
+
+import sqlite3
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from onnx import helper
+from small_models import chain, error, expected, image, model_of
+
+import autotune
+from autotune import AutotuneError, AutotuneWarning, Session
+from autotune.engine import system
+from autotune.jit.target import host_target
+from autotune.kernels.registry import ALGORITHMS
+from autotune.predict.defaults import default_config
+from autotune.problem import Config, Problem, Trial
+from autotune.store import Store
+from autotune.tuning import rounds
+from autotune.tuning.fixture import Fixture
+from autotune.tuning.workers import Workers
+
+AMPLE = 3000
+MODEL = chain((1, 16, 12, 12), ((16, 3), (16, 3)))
+SPACE = """
+im2col = {tile = "4x2", rows = 24, panels = 0, split = "pixels"}
+gemm = {tile = "4x2", mc = 24, nc = 0, kc = 0, split = "pixels", source = "packed"}
+direct = {tile = "4x2", block = 4, panels = 0, split = "pixels"}
+winograd = {tile = "4x2", m = "2x2", block = 12, panels = 1, schedule = "blocked"}
+"""
+
+
+@pytest.fixture(autouse=True)
+def two_cores(monkeypatch):
+    monkeypatch.setattr(system, "usable_cores", lambda: 2)
+
+
+@pytest.fixture
+def tune(tmp_path):
+    def tune(model=MODEL, space=SPACE, **options):
+        if space:
+            (tmp_path / "space.toml").write_text(space)
+            options["space"] = tmp_path / "space.toml"
+        return autotune.tune(model, **{"threads": 1, "budget": AMPLE, "db": tmp_path / "tuning.db", **options})
+
+    return tune
+
+
+@pytest.fixture
+def rows(tmp_path):
+    def rows(columns):
+        with closing(sqlite3.connect(tmp_path / "tuning.db")) as connection:
+            return connection.execute(f"SELECT {columns} FROM measurements").fetchall()
+
+    return rows
+
+
+def check(plan, model=MODEL, shape=(1, 16, 12, 12)):
+    feed = {"x": image(*shape)}
+    assert error(Session(model, plan).run(None, feed)[0], expected(model, feed)) < 1e-5
+
+
+def test_every_algorithm_and_thread_count_is_measured_once_for_equal_shapes(tune, rows):
+    plan = tune(threads=2)
+    wanted = [(name, threads, "ok", "estimated") for name in ALGORITHMS for threads in (1, 2)]
+    assert sorted(rows("algorithm, threads, status, energy_source")) == sorted(wanted)
+    first, second = plan.layers
+    assert (first.name, second.name, first.config) == ("conv0", "conv1", second.config)
+    assert first.runner_up in set(ALGORITHMS) - {first.algorithm}
+    for timed in first, second, *plan.sizes:
+        assert timed.time_ms > 0
+        assert (timed.energy_mj > 0, timed.energy_source) == (True, "estimated")
+    check(plan)
+
+
+def test_a_second_run_measures_only_what_is_new(tune, rows):
+    tune()
+    before = rows("*")
+    tune()
+    assert rows("*") == before
+    assert all(layer.time_ms for layer in tune(budget=0).layers)
+    tune(space=SPACE.replace("block = 4", "block = [4, 9]"))
+    assert ("direct", 9) in rows("algorithm, json_extract(params, '$.block')")
+    assert len(rows("*")) == len(before) + 1
+
+
+def test_the_plan_keeps_to_the_algorithms_and_space_whatever_the_database_holds(tune, rows):
+    tune(algorithms="Direct, gemm")
+    assert sorted(rows("algorithm")) == [("direct",), ("gemm",)]
+    plan = tune(space=SPACE.replace("mc = 24", "mc = 60"), algorithms=["gemm"])
+    assert {(layer.algorithm, layer.params["mc"]) for layer in plan.layers} == {("gemm", 60)}
+
+
+def test_direct_stands_in_where_no_chosen_algorithm_applies(tune):
+    with pytest.warns(AutotuneWarning, match="winograd cannot take 1 of the 4 layers"):
+        plan = tune(chain(), budget=0, algorithms=["winograd"])
+    assert [layer.algorithm for layer in plan.layers] == ["winograd"] * 3 + ["direct"]
+
+
+def test_a_space_with_nothing_legal_is_reported(tune):
+    with pytest.warns(AutotuneWarning, match="no combination in direct's search space is legal for 1 of"):
+        tune(space='direct.tile = "30x8"', budget=0)
+    with pytest.raises(AutotuneError, match="no combination in the search space is legal"):
+        tune(space='direct.tile = "30x8"', algorithms="direct")
+
+
+@pytest.mark.parametrize(("objective", "threads"), [("time", 4), ("edp", 2), ("energy", 1)])
+def test_the_objective_picks_among_stored_rows(tune, tmp_path, monkeypatch, objective, threads):
+    monkeypatch.setattr(system, "usable_cores", lambda: 4)
+    plan = tune(space=None, budget=0)
+    problem = Problem((plan.layers[0].shape,))
+    with Store(tmp_path / "tuning.db") as store:
+        for count, time_ms, energy_mj in (1, 1.0, 10.0), (2, 0.7, 10.5), (4, 0.6, 15.0):
+            config = Config("direct", (), count)
+            figures = {"time_ms": time_ms, "energy_mj": energy_mj, "energy_source": "estimated"}
+            store.add(plan.machine, Trial(problem, config, ALGORITHMS["direct"].version, "ok", **figures))
+    plan = tune(space=None, budget=0, threads=4, objective=objective)
+    assert (plan.objective, plan.layers[0].threads) == (objective, threads)
+
+
+def test_a_budget_of_zero_measures_nothing(tune, rows):
+    plan = tune(space=None, budget=0)
+    assert not rows("*")
+    assert plan.layers[0].time_ms is plan.sizes[0].time_ms is None
+    check(plan)
+
+
+def test_a_tiny_budget_gives_a_sound_plan_and_says_that_it_is_untuned(tune):
+    with pytest.warns(AutotuneWarning, match="budget ran out with 1 of the 1 shapes still untuned"):
+        check(tune(space=None, budget=0.001))
+
+
+def test_starting_the_workers_is_not_reserved_for_again(tune, monkeypatch):
+    clock, start, late, left = time.perf_counter, Workers.start, [0], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + late[0])
+    monkeypatch.setattr(Workers, "start", lambda self: (start(self), late.insert(0, 0.7 * AMPLE)))
+    run = rounds.Rounds.run
+    monkeypatch.setattr(rounds.Rounds, "run", lambda *args: (left.append(args[2] - time.perf_counter()), run(*args)))
+    tune(algorithms="direct")
+    assert left[0] > 0
+
+
+def test_several_sizes_go_into_one_plan(tune):
+    model, sizes = chain(("batch", 16, "height", "width"), ((16, 3),)), [(1, 16, 12, 12), (2, 16, 6, 9)]
+    plan = tune(model, input_shape=[*sizes, sizes[0]], algorithms="direct")
+    assert [size.inputs["x"] for size in plan.sizes] == sizes
+    assert all(timed.time_ms for timed in (*plan.sizes, *plan.layers))
+    for size in sizes:
+        check(plan, model, size)
+
+
+def test_a_model_with_no_convolution(tune):
+    with pytest.warns(AutotuneWarning, match="nothing to tune"):
+        assert tune(model_of([helper.make_node("Relu", ["x"], ["y"])], (1, 8))).layers == ()
+
+
+def test_more_threads_than_cores(tune):
+    with pytest.warns(AutotuneWarning, match="8 threads cannot be timed on 2"):
+        assert tune(threads=8, budget=0).threads == 2
+
+
+def spoil(monkeypatch, is_spoilt):
+    """Those candidates do only the first of their work items."""
+    fault = Fixture.fault
+
+    def spoilt(self, packing, steps, *rest):
+        if is_spoilt(packing):
+            steps = [*steps[:-1], replace(steps[-1], items=1)]
+        return fault(self, packing, steps, *rest)
+
+    monkeypatch.setattr(Fixture, "fault", spoilt)
+
+
+def test_a_wrong_candidate_is_stored_and_neither_timed_chosen_nor_tried_again(tune, rows, monkeypatch):
+    spoil(monkeypatch, lambda packing: "winograd" in type(packing).__module__)
+    for _ in range(2):
+        plan = tune(algorithms="winograd,im2col")
+        assert {(layer.algorithm, layer.runner_up) for layer in plan.layers} == {("im2col", None)}
+        found = sorted(rows("algorithm, status, time_ms IS NULL, detail LIKE '%result is off%'"))
+        assert found == [("im2col", "ok", 0, 0), ("winograd", "wrong_result", 1, 1)]
+    with pytest.raises(AutotuneError, match=r"every candidate for 1x16x12x12->16 .* failed"):
+        tune(algorithms="winograd")
+
+
+def test_a_default_that_is_known_to_be_wrong_is_not_fallen_back_on(tune, tmp_path, monkeypatch):
+    plan = tune(space=None, budget=0)
+    problem = Problem((plan.layers[0].shape,))
+    default = default_config(problem, 1, host_target(), plan.machine)
+    with Store(tmp_path / "tuning.db") as store:
+        store.add(plan.machine, Trial(problem, default, ALGORITHMS[default.algorithm].version, "wrong_result"))
+    assert plan.layers[0].config == default
+    assert tune(space=None, budget=0).layers[0].config != default
+    monkeypatch.setattr("autotune.tuning.search.Search.propose", lambda *_: [])
+    assert tune(space=None).layers[0].config != default
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"budget": -1}, "budget must be"),
+        ({"budget": "60"}, "budget must be"),
+        ({"threads": 1.5}, "threads must be"),
+        ({"objective": "power"}, "no objective 'power'"),
+        ({"objective": ["time"]}, "no objective"),
+        ({"algorithms": []}, "no algorithm is given"),
+        ({"algorithms": 4}, "list of names"),
+        ({"space": 4}, "search space must be given as a path"),
+        ({"space": {"direct": {"block": [4]}}}, "search space must be given as a path"),
+        ({"db": 4}, "database must be given as a path"),
+        ({"input_shape": "1,16,12,12"}, "whole numbers"),
+        ({"input_shape": 12}, "whole numbers"),
+        ({"input_shape": {"z": (1, 16, 12, 12)}}, "no input 'z'"),
+        ({"batch_size": 2}, "batch size is fixed"),
+    ],
+)
+def test_bad_arguments(options, cause):
+    with pytest.raises(AutotuneError, match=cause):
+        autotune.tune(MODEL, **{"budget": 0, **options})
