@@ -72,6 +72,12 @@ def test_formats_for_programs_print_only_the_layers(command, format, parse):
     assert "mJ (estimated)" in err
 
 
+def test_a_note_during_tuning_has_its_own_line(command):
+    status, _, err = command("m.onnx", "--budget", "0.001")
+    assert status == 0
+    assert any(line.startswith("note: the budget ran out") for line in err.splitlines())
+
+
 def test_several_input_shapes(command):
     shapes = "--input-shape", "x=1,8,6,6", "--input-shape", "x=2x8x9x7"
     assert command("free.onnx", *shapes, "--budget", "0", "--objective", "edp", "-o", "p.json")[0] == 0

@@ -128,7 +128,9 @@ def test_a_budget_of_zero_measures_nothing(tune, rows):
 
 def test_a_tiny_budget_gives_a_sound_plan_and_says_that_it_is_untuned(tune):
     with pytest.warns(AutotuneWarning, match="budget ran out with 1 of the 1 shapes still untuned"):
-        check(tune(space=None, budget=0.001))
+        plan = tune(space=None, budget=0.001)
+    assert plan.sizes[0].time_ms == plan.sizes[0].default_time_ms
+    check(plan)
 
 
 def test_starting_the_workers_is_not_reserved_for_again(tune, monkeypatch):

@@ -39,7 +39,7 @@ def tune_network() -> NoReturn:
 
 def _run(command: click.Command, name: str) -> NoReturn:
     warnings.simplefilter("always", AutotuneWarning)
-    warnings.showwarning = lambda message, *_, **__: click.echo(f"note: {printable(message)}", err=True)
+    warnings.showwarning = lambda message, *_, **__: _note(message)
     try:
         sys.exit(command.main(prog_name=name, standalone_mode=False, help_option_names=["-h", "--help"]))
     except click.exceptions.NoArgsIsHelpError as error:
@@ -56,6 +56,13 @@ def _run(command: click.Command, name: str) -> NoReturn:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
+
+
+def _note(message: object) -> None:
+    from tqdm import tqdm
+
+    # A plain print would land at the end of the progress bar's line.
+    tqdm.write(f"note: {printable(message)}", file=sys.stderr)
 
 
 def _fail(message: str, status: int) -> NoReturn:

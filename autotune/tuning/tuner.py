@@ -171,7 +171,8 @@ class Tuner:
             programs = [track.build(self._choices)]
         tuned, default = track.race([programs[0], default.program], deadline, tick)
         costs = [self._cost(timing.totals_ms, timing.program.threads) for timing in (tuned, default)]
-        if np.median(costs[0] / costs[1]) > 1 and may_default:
+        is_default = defaults.items() <= self._choices.items()  # then any gain is noise
+        if is_default or (np.median(costs[0] / costs[1]) > 1 and may_default):
             self._choices, tuned = self._choices | defaults, default
         self._note(index, tuned, default)
 
