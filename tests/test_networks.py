@@ -24,6 +24,7 @@ PARAMETER_COUNTS = {
     "vgg16": 138_357_544,
     "googlenet": 6_624_904,
     "mobilenet_v2": 3_504_872,
+    "resnet50v15_imagenet": 25_636_712 - 53_120,  # PyDTNN's count includes them
 }
 STATE_DICT_SAMPLES = {
     "resnet50": {"conv1.weight", "layer1.0.downsample.1.running_var", "layer4.2.bn3.bias", "fc.bias"},
@@ -31,6 +32,7 @@ STATE_DICT_SAMPLES = {
     "vgg16": {"features.0.bias", "features.28.weight", "classifier.3.weight", "classifier.6.bias"},
     "googlenet": {"conv1.conv.weight", "inception3a.branch1.bn.bias", "inception5b.branch4.1.conv.weight"},
     "mobilenet_v2": {"features.1.conv.2.bias", "features.17.conv.1.1.running_var", "classifier.1.weight"},
+    "resnet50v15_imagenet": {"conv1.bias", "layer1.0.downsample.0.bias", "layer4.2.conv3.bias", "fc.bias"},
 }
 
 
@@ -45,6 +47,10 @@ def without_weights(model):
     weights = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
     light = onnx.helper.make_graph(graph.node, graph.name, [*graph.input, *weights], graph.output)
     return onnx.helper.make_model(light, ir_version=model.ir_version, opset_imports=model.opset_import)
+
+
+def image_shape(model):
+    return [224, 224, 3] if model.graph.name == "resnet50v15_imagenet" else [3, 224, 224]
 
 
 def attributes(node):
@@ -77,7 +83,7 @@ def test_has_one_input_and_one_output_with_a_free_batch(model):
         (value.name, [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim])
         for value in (*model.graph.input, *model.graph.output)
     ]
-    assert signature == [("input", ["batch", 3, 224, 224]), ("output", ["batch", 1000])]
+    assert signature == [("input", ["batch", *image_shape(model)]), ("output", ["batch", 1000])]
 
 
 def test_parameters_are_torchvisions(model):
@@ -94,6 +100,8 @@ def test_norms_are_unfolded_with_torchvisions_epsilon(model):
 
 
 def test_layers_equal_pytorchs_export(model):
+    if model.graph.name == "resnet50v15_imagenet":
+        pytest.skip("PyTorch has no such network")
     path = SKELETONS / f"{model.graph.name}.skeleton.onnx"
     if not path.exists():
         pytest.skip("the shared networks are absent")
@@ -110,9 +118,12 @@ def test_output_is_near_unit_scale_and_depends_on_the_input(model):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    images = np.random.default_rng(0).standard_normal((2, 3, 224, 224), dtype=np.float32)
+    images = np.random.default_rng(0).standard_normal((2, *image_shape(model)), dtype=np.float32)
     [scores] = session.run(None, {"input": images})
 
+    if model.graph.node[-1].op_type == "Softmax":
+        np.testing.assert_allclose(scores.sum(axis=1), 1, rtol=1e-4)
+        scores = np.log(scores) - np.log(scores).mean(axis=1, keepdims=True)
     assert scores.shape == (2, 1000)
     assert np.isfinite(scores).all()
     assert 0.3 < scores.std() < 3

@@ -1,4 +1,4 @@
-"""The built-in networks: torchvision's architectures, under torchvision's parameter names."""
+"""The built-in networks: torchvision's architectures and one of PyDTNN's, under torchvision's parameter names."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -18,11 +18,12 @@ _FAMILIES = {
     "vgg16": "vgg",
     "googlenet": "googlenet",
     "mobilenet_v2": "mobilenet",
+    "resnet50v15_imagenet": "resnet",
 }
 NAMES = tuple(_FAMILIES)
 
 
-def build(name: str, source: "Source | None" = None) -> "onnx.ModelProto":
+def build(name: str, source: "Source | None" = None, **options: bool) -> "onnx.ModelProto":
     """The network `name`, with its parameters from `source`. Without one they are seeded, not trained."""
     if name not in NAMES:
         raise AutotuneError(f"there is no built-in network {name!r}: choose from {', '.join(NAMES)}")
@@ -32,7 +33,7 @@ def build(name: str, source: "Source | None" = None) -> "onnx.ModelProto":
 
     network = getattr(import_module(f"{__name__}.{_FAMILIES[name]}"), name)
     net = Builder(name, seeded if source is None else source)
-    return net.finish(network(net, net.image()))
+    return net.finish(network(net, **options))
 
 
 def load(name: str, weights: StrPath | None) -> "onnx.ModelProto":
@@ -40,7 +41,18 @@ def load(name: str, weights: StrPath | None) -> "onnx.ModelProto":
     if weights is None:
         warn(f"the built-in {name} has seeded weights, not trained ones: its speed is real, its answers mean nothing")
         return build(name)
-    raise AutotuneError(f"{describe(weights, 'weights file')} is in no known format")
+
+    from autotune.graph.networks.checkpoints import open_checkpoint
+    from autotune.graph.networks.trained import Trained
+
+    with open_checkpoint(weights) as checkpoint:
+        source, options = Trained(name, checkpoint), {}
+        if name == "googlenet":
+            # A state_dict does not record this. torchvision turns it on for its weights and all that start from them.
+            options["transform_input"] = checkpoint.metadata.get("transform_input", "").lower() not in ("false", "0")
+        model = build(name, source, **options)
+    source.check()
+    return model
 
 
 def refuse_weights(weights: StrPath | None) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from autotune.graph.networks.parameters import Parameter, Role, Source
 
@@ -42,6 +42,10 @@ class Builder:
     def image(self) -> Value:
         self._graph.input.append(_batch_of("input", 3, IMAGE_SIZE, IMAGE_SIZE))
         return Value("input", 3)
+
+    def image_channels_last(self) -> Value:
+        self._graph.input.append(_batch_of("input", IMAGE_SIZE, IMAGE_SIZE, 3))
+        return self._node("Transpose", "channels_first", ["input"], 3, perm=[0, 3, 1, 2])
 
     def finish(self, scores: Value) -> onnx.ModelProto:
         [last] = (node for node in self._graph.node if node.name == scores.name)
@@ -93,6 +97,17 @@ class Builder:
             for end, bound in (("min", 0.0), ("max", 6.0))
         ]
         return self._node("Clip", name, [x.name, *(bound.name for bound in bounds)], x.channels)
+
+    def softmax(self, name: str, x: Value) -> Value:
+        return self._node("Softmax", name, [x.name], x.channels, axis=1)
+
+    def rescale(self, name: str, x: Value, scale: NDArray[np.float64], shift: NDArray[np.float64]) -> Value:
+        """`x * scale + shift`, with fixed numbers for each channel."""
+        for operator, part, values in ("Mul", "scale", scale), ("Add", "shift", shift):
+            tensor = numpy_helper.from_array(values.astype(np.float32).reshape(-1, 1, 1))
+            constant = self._node("Constant", f"{name}.{part}.values", [], x.channels, value=tensor)
+            x = self._node(operator, f"{name}.{part}", [x.name, constant.name], x.channels)
+        return x
 
     def add(self, name: str, x: Value, y: Value) -> Value:
         return self._node("Add", name, [x.name, y.name], x.channels)

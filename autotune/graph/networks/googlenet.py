@@ -1,14 +1,23 @@
 """GoogLeNet (Szegedy et al., 2014) as torchvision has it: batch norms, and 3×3 where the paper has 5×5.
 
-The auxiliary classifiers serve only training and are left out, as is torchvision's optional `transform_input`.
+The auxiliary classifiers serve only training and are left out.
 """
+
+import numpy as np
 
 from autotune.graph.networks.builder import CLASSES, Builder, Value
 
 _CONV_GAIN = 1.3  # Below a ReLU's due, because each max pool raises the scale.
+_IMAGENET_MEAN = np.array([0.485, 0.456, 0.406])
+_IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225])
 
 
-def googlenet(net: Builder, x: Value) -> Value:
+def googlenet(net: Builder, *, transform_input: bool = False) -> Value:
+    """torchvision's weights were trained on pixels in [-1, 1]. `transform_input` maps normalised images to that."""
+    x = net.image()
+    if transform_input:
+        # Not folded into conv1, whose zero padding comes after the shift.
+        x = net.rescale("transform_input", x, 2 * _IMAGENET_DEVIATION, 2 * _IMAGENET_MEAN - 1)
     x = _unit(net, "conv1", x, 64, 7, stride=2)
     x = net.max_pool("maxpool1", x, 3, stride=2, ceil=True)
     x = _unit(net, "conv2", x, 64, 1)

@@ -4,7 +4,7 @@ from itertools import count
 
 from autotune.graph.networks.builder import CLASSES, Builder, Value
 
-_STAGES = (  # expansion, channels, blocks, the first block's stride
+STAGES = (  # expansion, channels, blocks, the first block's stride
     (1, 16, 1, 1),
     (6, 24, 2, 2),
     (6, 32, 3, 2),
@@ -17,10 +17,10 @@ _STAGES = (  # expansion, channels, blocks, the first block's stride
 _BRANCH_GAIN = 0.35
 
 
-def mobilenet_v2(net: Builder, x: Value) -> Value:
+def mobilenet_v2(net: Builder) -> Value:
     names = (f"features.{index}" for index in count())
-    x = _unit(net, next(names), x, 32, 3, stride=2)
-    for expansion, channels, depth, stride in _STAGES:
+    x = _unit(net, next(names), net.image(), 32, 3, stride=2)
+    for expansion, channels, depth, stride in STAGES:
         for index in range(depth):
             x = _inverted_residual(net, next(names), x, expansion, channels, stride if index == 0 else 1)
     x = _unit(net, next(names), x, 1280, 1)

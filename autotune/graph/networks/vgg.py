@@ -8,7 +8,8 @@ _STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # channels, convolu
 _CONV_GAIN = 1.35  # Below a ReLU's due, because each max pool raises the scale.
 
 
-def vgg16(net: Builder, x: Value) -> Value:
+def vgg16(net: Builder) -> Value:
+    x = net.image()
     names = (f"features.{index}" for index in count())
     for channels, depth in _STAGES:
         for _ in range(depth):
