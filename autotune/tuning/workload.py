@@ -1,27 +1,34 @@
-"""What there is to tune: a model at some input sizes."""
+"""What there is to tune: a model at some input sizes, or a list of shapes."""
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from pathlib import Path
 from typing import TypeAlias
 
 from autotune.errors import AutotuneError
 from autotune.files import StrPath
+from autotune.graph import networks
 from autotune.graph.lowering import lower
 from autotune.graph.model import Model, ModelLike, load_model
 from autotune.graph.ops import Graph
 from autotune.graph.values import Shape
 from autotune.problem import Problem
+from autotune.shape_lists import is_shape_list, read_shape_list
 
 # The shape of a model's only input, or shapes by input name.
 InputSize: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]]
+
+_MOST_REPEATS = 64  # a log may hold one call a million times, and each repeat is a layer of the plan
 
 
 @dataclass(frozen=True)
 class Workload:
     label: str
     graphs: list[Graph]
-    layers: list[tuple[str, Problem]]  # those of each graph in turn
+    layers: list[tuple[str, Problem]]  # those of each graph in turn, or a list's, which has no graph
 
 
 def load_workload(
@@ -29,12 +36,28 @@ def load_workload(
 ) -> Workload:
     if batch_size is not None and not _is_extent(batch_size):
         raise AutotuneError(f"the batch size must be a whole number of at least 1, not {batch_size!r}")
+    if isinstance(source, str | os.PathLike) and is_shape_list(source):
+        networks.refuse_weights(weights)
+        if sizes:
+            raise AutotuneError("a shape list states its own sizes: leave out --input-shape")
+        return _listed(Path(source), batch_size)
     model = load_model(source, weights)
     distinct = {
         tuple(shapes.items()): shapes for shapes in (_shapes(model, batch_size, size) for size in sizes or [{}])
     }
     graphs = [lower(model, shapes) for shapes in distinct.values()]
     return Workload(model.label, graphs, [(op.name, op.problem) for graph in graphs for op in graph.layers])
+
+
+def _listed(path: Path, batch_size: int | None) -> Workload:
+    listed = read_shape_list(path, None if batch_size is None else int(batch_size))
+    most = max(_MOST_REPEATS, *(layer.count for layer in listed))
+    layers = [
+        (layer.name, Problem((layer.shape,)))
+        for layer in listed
+        for _ in range(math.ceil(layer.count * _MOST_REPEATS / most))
+    ]
+    return Workload(path.name, [], layers)
 
 
 def _is_extent(value: object) -> bool:

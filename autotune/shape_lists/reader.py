@@ -1,0 +1,82 @@
+"""From a file in any of the formats to the layers that can be tuned."""
+
+import codecs
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from autotune.errors import AutotuneError, warn
+from autotune.files import StrPath, describe, read_text
+from autotune.problem import ConvShape
+from autotune.shape_lists import benchdnn, miopen, spreadsheet
+from autotune.shape_lists.entry import Entry
+
+# A spreadsheet comes first, since it may quote the other two in a column of notes.
+_FORMATS = spreadsheet, miopen, benchdnn
+_WIDE_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
+_MOST_LISTED = 50
+
+
+@dataclass(frozen=True)
+class ListedLayer:
+    name: str
+    shape: ConvShape
+    count: int
+
+
+def is_shape_list(path: StrPath) -> bool:
+    """Whether this is a text file that is not a failed download of a model, for which there are better messages."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            start = file.read(256)
+    except OSError:
+        return False
+    # An ONNX file's first fields have control characters for tags. Zeros prove nothing: UTF-16 is full of them.
+    if re.search(rb"[\x01-\x08\x0e-\x19]", start) and not start.startswith(_WIDE_MARKS):
+        return False
+    if Path(path).suffix.lower() != ".onnx":
+        return not start.startswith(b"version https://git-lfs")
+    try:
+        text = read_text(path, "shape list")
+    except AutotuneError:
+        return False
+    return any(format.recognises(text) for format in _FORMATS)
+
+
+def read_shape_list(path: StrPath, batch_size: int | None = None) -> list[ListedLayer]:
+    """The layers, with `batch_size` in place of their own. Those that cannot be tuned are listed in a warning."""
+    file, text = describe(Path(path), "shape list"), read_text(path, "shape list")
+    format = next((format for format in _FORMATS if format.recognises(text)), None)
+    if format is None:
+        raise AutotuneError(
+            f"{describe(path, 'model')} is neither an ONNX file nor a shape list: a list has benchdnn descriptors, "
+            "MIOpenDriver conv commands, or a CSV header such as in_channels,out_channels,in_size,kernel"
+        )
+    layers: list[ListedLayer] = []
+    skipped: dict[str, list[str]] = {}
+    for entry in format.parse(text, Path(path)):
+        place = f"line {entry.line.number}" + ("" if entry.line.file == file else f" of {entry.line.file}")
+        try:
+            layers.append(ListedLayer(entry.name or f"conv{len(layers) + 1}", _shape(entry, batch_size), entry.count))
+        except AutotuneError as error:
+            skipped.setdefault(str(error), []).append(f"{entry.name!r} ({place})" if entry.name else place)
+    notes = [f"skipped {_listing(places)}: {reason}" for reason, places in skipped.items()]
+    if not layers:
+        raise AutotuneError(f"{file} has no convolution to tune: {'; '.join(notes) or 'add one'}")
+    for note in notes:
+        warn(f"{file}: {note}")
+    return layers
+
+
+def _shape(entry: Entry, batch_size: int | None) -> ConvShape:
+    if entry.refusal or not entry.count:
+        raise AutotuneError(entry.refusal or "the repeat count is 0")
+    return ConvShape(**{**entry.sizes, "batch": batch_size or entry.sizes["batch"]})
+
+
+def _listing(places: list[str]) -> str:
+    more = len(places) - _MOST_LISTED
+    return ", ".join(places[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
