@@ -89,12 +89,20 @@ def _into_conv(op: Map, conv: Writer, source: Ref) -> Conv | None:
             operands[number] = operand(1)
         else:
             return None
-    expr = op.expr.substitute(operands)
+    expr = _with_reciprocals(op.expr).substitute(operands)
     if not target.is_dense_last or expr.size > _LARGEST_EXPRESSION:
         return None
     conv.target, conv.sources, conv.expr, conv.constants = target, tuple(sources), expr, constants
     _fold_linear(conv)
     return conv
+
+
+def _with_reciprocals(expr: Expr) -> Expr:
+    """Only for sums that are rounded anyway: 41 * (1 / 41) is below 1, which a Floor of an index would show."""
+    args = tuple(map(_with_reciprocals, expr.args))
+    if expr.op == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].value) < 1e30:
+        return args[0] * (1 / args[1].value)
+    return Expr(expr.op, args, expr.value)
 
 
 def _fold_linear(conv: Conv) -> None:

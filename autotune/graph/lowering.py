@@ -18,6 +18,7 @@ from autotune.graph.ports import static_shape
 from autotune.graph.rules import RULES
 from autotune.graph.values import Constant, Ref, Shape, Slot, Value
 from autotune.operators import captured, is_random, prepare
+from autotune.operators.attributes import dense
 from autotune.operators.dispatch import failure, name_of, parse
 
 # ONNX's shape inference takes a subgraph's word for its shapes, and rounds these otherwise than ONNX Runtime.
@@ -71,6 +72,8 @@ class _Lowering:
                 )
             if node.op_type in ("Shape", "Size") and first.shape is not None:
                 inputs = [Constant.of(np.broadcast_to(np.float32(0), first.shape))]
+            if node.op_type == "CastLike" and (like := inputs[-1]) is not None and like.dtype is not None:
+                inputs = [*inputs[:-1], Constant.of(np.empty(0, like.dtype))]
         if all(value is None or isinstance(value, Constant) for value in inputs) and not is_random(node):
             results = prepare(node, self.opset)(
                 [value.load() if isinstance(value, Constant) else None for value in inputs]
@@ -92,6 +95,7 @@ class _Lowering:
         own: dict[str, Value] = {
             tensor.name: Constant.of(onnx.numpy_helper.to_array(tensor)) for tensor in body.initializer
         }
+        own |= {sparse.values.name: Constant.of(dense(sparse)) for sparse in body.sparse_initializer}
         scope, names = ChainMap(own, outer), [output.name for output in body.output]
         self.walk(body.node, scope, names)
         return [scope[name] for name in names]

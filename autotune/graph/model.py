@@ -23,8 +23,8 @@ ModelLike: TypeAlias = StrPath | bytes | onnx.ModelProto
 
 _STANDARD = "", "ai.onnx"
 _OLDEST_OPSET = 7
-_QUANTISED = {
-    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+QUANTISED = {
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "DequantizePacked"),
     *("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"),
 }
 
@@ -162,7 +162,7 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int, name: str) 
     causes: dict[str, list[str]] = {}
     for node in _nested(nodes):
         kind = printable(node.op_type)
-        if kind in _QUANTISED:
+        if kind in QUANTISED:
             cause = "quantised operators are not supported, so export the float32 model"
         elif node.domain not in _STANDARD:
             cause, kind = "custom domains are not supported, so export with standard operators", f"{node.domain}.{kind}"

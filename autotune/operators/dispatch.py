@@ -96,11 +96,19 @@ def parse(node: onnx.NodeProto, opset: int) -> Node:
     schema = _schema(node.op_type, opset)
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise ValueError(f"it cannot have {len(node.input)} inputs at opset {opset}")
-    for formal, name in zip(schema.inputs, node.input, strict=False):
-        if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
+    for formal, name in zip([*schema.inputs, *schema.inputs[-1:] * len(node.input)], node.input, strict=False):
+        if not name and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
             raise ValueError(f"its input {formal.name} is required")
+    # To skip an attribute from another opset, or to misread one, would change the answer in silence.
+    formals = schema.attributes
+    for attribute in node.attribute:
+        if attribute.name not in formals:
+            if not str(attribute.name).startswith("__"):  # ONNX reserves these for tools' own notes.
+                raise ValueError(f"it has no attribute {attribute.name} at opset {opset}")
+        elif attribute.type != int(kind := formals[attribute.name].type):
+            raise ValueError(f"its attribute {attribute.name} must be of type {kind.name}")
     given = attributes(node)
-    if missing := [name for name, formal in schema.attributes.items() if formal.required and name not in given]:
+    if missing := [name for name, formal in formals.items() if formal.required and name not in given]:
         raise ValueError(f"its attribute {missing[0]} is required")
     return Node(node.op_type, opset, _defaults(node.op_type, opset) | given, len(node.output))
 

@@ -11,10 +11,6 @@ from autotune.kernels.expression import Expr, constant
 from autotune.operators.node import Node
 
 
-def _divide(a: Expr, b: Expr) -> Expr:
-    return a * (1 / b.value) if b.op == "constant" and 1e-30 < abs(b.value) < 1e30 else a / b
-
-
 def _below_zero(x: Expr, value: Expr) -> Expr:
     return x.apply("if_below", 0, value, x)
 
@@ -37,7 +33,7 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "Add": lambda _, a, b: a + b,
     "Sub": lambda _, a, b: a - b,
     "Mul": lambda _, a, b: a * b,
-    "Div": lambda _, a, b: _divide(a, b),
+    "Div": lambda _, a, b: a / b,
     "Sum": lambda _, *xs: functools.reduce(operator.add, xs),
     "Mean": lambda _, *xs: functools.reduce(operator.add, xs) / len(xs),
     "Max": _extreme("max", "at_least"),

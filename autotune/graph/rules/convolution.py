@@ -167,25 +167,31 @@ def _product(b: Builder, left: Ref, right: Ref) -> Ref:
     return b.add(Matmul, sources=sources, target=Ref.new((*batch, left.shape[-2], right.shape[-1]))).target
 
 
-def _matmul(b: Builder, node: Node, x: Value, y: Value) -> Ref:
-    left, rank = b.native(x), len(shape_of(y))
-    if not left.shape or rank < 2:
+def _multiply(b: Builder, left: Ref, y: Value, transposed: bool = False) -> Ref:
+    """As NumPy's `matmul`. Only a matrix may be `transposed`."""
+    rank = len(shape_of(y))
+    if not left.shape or not rank:
         raise Declined
     if isinstance(y, Constant) and rank == 2:
-        return _linear(b, left, y, transposed=False)
-    if len(left.shape) < 2:
-        raise Declined
-    return _product(b, left, b.native(y))
+        return _linear(b, left, y, transposed)
+    right = b.native(y).transposed([1, 0]) if transposed else b.native(y)
+    rows = left if len(left.shape) > 1 else left.rearranged([None, 0])
+    result = _product(b, rows, right if rank > 1 else right.rearranged([0, None]))
+    return b.reshape(result, (*result.shape[:-2], *left.shape[-2:-1], *right.shape[1:][-1:]))
+
+
+def _matmul(b: Builder, node: Node, x: Value, y: Value) -> Ref:
+    return _multiply(b, b.native(x), y)
 
 
 def _gemm(b: Builder, node: Node, x: Value, y: Value, addend: Value | None = None) -> Ref:
-    if len(shape_of(x)) != 2 or len(shape_of(y)) != 2:
+    rank = len(shape_of(x))
+    if (rank != 2 and node.opset < 29) or len(shape_of(y)) != 2:
         raise ValueError(f"it multiplies matrices, but got shapes {x.shape} and {y.shape}")
-    left = b.native(x).transposed([1, 0] if node["transA"] else [0, 1])
-    if isinstance(y, Constant):
-        result = _linear(b, left, y, transposed=bool(node["transB"]))
-    else:
-        result = _product(b, left, b.native(y).transposed([1, 0] if node["transB"] else [0, 1]))
+    left = b.native(x)
+    if node["transA"] and rank > 1:
+        left = left.transposed([*range(rank - 2), rank - 1, rank - 2])
+    result = _multiply(b, left, y, bool(node["transB"]))
     if node["alpha"] != 1:
         result = b.map(lambda product: product * node["alpha"], result)
     if addend is None or node["beta"] == 0:

@@ -27,6 +27,13 @@ def _view(b: Builder, node: Node, x: Value, *settings: Value | None) -> list[Ref
     return [Ref.of(source.tensor, view) for view in views]
 
 
+def _expand(b: Builder, node: Node, x: Value, shape: Value) -> Ref:
+    sizes = np.broadcast_shapes(shape_of(x), known(shape).ravel().tolist())
+    if 0 in sizes:
+        raise Declined
+    return b.native(x).broadcast(sizes)
+
+
 def _dropout(b: Builder, node: Node, x: Value, ratio: Value | None = None, training: Value | None = None) -> Ref:
     if training is not None and known(training).any():
         raise Declined
@@ -150,12 +157,13 @@ def _space_to_depth(b: Builder, node: Node, x: Value) -> Ref:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _reshape),
-    **dict.fromkeys(("Expand", "Slice", "Split", "Transpose"), _view),
+    **dict.fromkeys(("Slice", "Split", "Transpose"), _view),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Concat": _concat,
     "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,
+    "Expand": _expand,
     "Gather": _gather,
     "Pad": _pad,
     "SpaceToDepth": _space_to_depth,

@@ -62,12 +62,13 @@ def _group_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value) ->
     return b.map(_normalized, x, mean, over_groups(squares, _inverse_deviation(X / count, node["epsilon"])), *affine)
 
 
-def _layer_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value | None = None) -> Ref:
+def _layer_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value | None = None) -> list[Ref]:
     sizes = shape_of(x)
     axes = range(axis_of(node["axis"], len(sizes)), len(sizes))
     mean, finish = b.mean(axes, x), _inverse_deviation(X / math.prod(sizes[axes[0] :]), node["epsilon"])
     inverse = b.reduce("sum", axes, x, mean, formula=_squared_distance, finish=finish)
-    return b.map(_normalized, x, mean, inverse, scale, *([] if shift is None else [shift]))
+    result = b.map(_normalized, x, mean, inverse, scale, *([] if shift is None else [shift]))
+    return [result, mean, inverse] if node["stash_type"] == 1 else [result]
 
 
 def _lrn(b: Builder, node: Node, x: Value) -> Ref:
