@@ -96,11 +96,13 @@ def parse(node: onnx.NodeProto, opset: int) -> Node:
     schema = _schema(node.op_type, opset)
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise ValueError(f"it cannot have {len(node.input)} inputs at opset {opset}")
-    for formal, name in zip([*schema.inputs, *schema.inputs[-1:] * len(node.input)], node.input, strict=False):
+    ports = schema.inputs
+    for index, name in enumerate(node.input):
+        formal = ports[min(index, len(ports) - 1)]
         if not name and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
             raise ValueError(f"its input {formal.name} is required")
     # To skip an attribute from another opset, or to misread one, would change the answer in silence.
-    formals = schema.attributes
+    formals: dict[str, Any] = schema.attributes
     for attribute in node.attribute:
         if attribute.name not in formals:
             if not str(attribute.name).startswith("__"):  # ONNX reserves these for tools' own notes.
