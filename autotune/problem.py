@@ -1,7 +1,7 @@
 """What is tuned (a `Problem`), one way to run it (a `Config`), and what running it took (a `Trial`)."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, fields
 from numbers import Integral
 from typing import Literal, Self
@@ -139,6 +139,13 @@ class ConvShape:
         return cls(*map(int, (*sizes, *steps, *pads, groups or 1)))
 
 
+Chain = tuple[ConvShape, ...]
+
+
+def chain_text(chain: Chain) -> str:
+    return " | ".join(map(str, chain))
+
+
 @dataclass(frozen=True)
 class Problem:
     """A chain of convolutions that run as one, usually of length one, and what follows the last in registers.
@@ -146,9 +153,15 @@ class Problem:
     No activation at all counts as a clamp: both cost next to nothing.
     """
 
-    chain: tuple[ConvShape, ...]
+    chain: Chain
     residual: bool = False
     activation: Activation = "clamp"
+
+    @classmethod
+    def joining(cls, members: Sequence["Problem"]) -> Self:
+        costly = any(member.activation == "transcendental" for member in members)
+        chain = tuple(shape for member in members for shape in member.chain)
+        return cls(chain, members[-1].residual, "transcendental" if costly else "clamp")
 
     @property
     def shape(self) -> ConvShape:
@@ -160,7 +173,7 @@ class Problem:
 
     @property
     def shape_text(self) -> str:
-        return " | ".join(map(str, self.chain))
+        return chain_text(self.chain)
 
 
 @dataclass(frozen=True)
@@ -178,6 +191,17 @@ class Config:
     @property
     def params(self) -> dict[str, int | str]:
         return dict(self.knobs)
+
+
+Unit = tuple[int, ...]  # the layers of a network that run as one, by their places in it
+Lineup = Mapping[Unit, Config]  # every layer is in just one unit
+
+
+def units(count: int, fused: Iterable[Unit]) -> list[Unit]:
+    """The `fused` ones, and each other layer alone, in order."""
+    chains = list(fused)
+    inside = {index for chain in chains for index in chain}
+    return sorted([*chains, *((index,) for index in range(count) if index not in inside)])
 
 
 @dataclass(frozen=True)

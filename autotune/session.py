@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from autotune import folders
 from autotune.engine import system
+from autotune.engine.blueprint import Blueprint
 from autotune.engine.program import Program
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
@@ -128,12 +129,9 @@ class Session:
         key = tuple(shapes.items())
         if key not in self._programs:
             graph, chooser = lower(self._model, shapes), self._chooser
-            chosen = chooser.choose([(layer.name, layer.problem) for layer in graph.layers])
-            configs = dict(zip(graph.layers, chosen, strict=True))
-            cache = CodeCache(self._target, self._cache_folder)
-            self._programs[key] = Program(
-                graph, lambda op: configs.get(op) or chooser.default(op.problem), chooser.threads, cache, self._weights
-            )
+            lineup = chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
+            blueprint = Blueprint(graph, lineup, chooser.default, chooser.threads, self._target)
+            self._programs[key] = Program(blueprint, CodeCache(self._target, self._cache_folder), self._weights)
             if len(self._programs) > _MOST_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)

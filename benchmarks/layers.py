@@ -22,7 +22,7 @@ _COLUMNS = "layer", "shape", "runs as", "ms", "GFLOP/s", "% of peak", "limit ms"
 
 
 def _work(part: Part) -> Work:
-    return schedule(part.problem.shape, part.config, host_target()).work() if part.problem and part.config else Work()
+    return schedule(part.problem.chain, part.config, host_target()).work() if part.problem and part.config else Work()
 
 
 def _row(part: Part, time_ms: float, peak: float, bandwidth: Callable[[int], float], weight_bytes: int) -> list[Any]:

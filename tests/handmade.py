@@ -8,10 +8,12 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import autotune
-from autotune.engine.placement import Placement
+from autotune.engine.blueprint import Blueprint
 from autotune.graph.lowering import lower
 from autotune.graph.model import load_model
 from autotune.graph.ops import Feed, Fetch, Host
+from autotune.jit.target import host_target
+from autotune.problem import Config
 
 
 class Net:
@@ -105,14 +107,17 @@ def check(net, *outputs, feeds=None):
     return results
 
 
-def operations(model, shapes):
+def operations(model, shapes, algorithm="direct"):
     """What a run carries out, apart from copies to and from NumPy arrays."""
-    return [op for op in Placement(lower(load_model(model), shapes).ops).ops if not isinstance(op, Feed | Fetch)]
+    graph, config = lower(load_model(model), shapes), Config(algorithm, (), 1)
+    lineup = {(index,): config for index in range(len(graph.layers))}
+    blueprint = Blueprint(graph, lineup, lambda _: Config("direct", (), 1), 1, host_target())
+    return [op for op in blueprint.placement.ops if not isinstance(op, Feed | Fetch)]
 
 
 def steps(net, *outputs):
     """The kind of each operation, with "Host" for one that NumPy runs."""
-    return [type(op).__name__ for op in operations(net.model(*outputs), net.shapes)]
+    return [type(op).__name__.replace("Convolution", "Conv") for op in operations(net.model(*outputs), net.shapes)]
 
 
 def left_to_numpy(model, shapes):

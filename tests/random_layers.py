@@ -1,5 +1,7 @@
 """Random convolutions and configurations, for the property tests."""
 
+from dataclasses import replace
+
 from autotune.errors import AutotuneError
 from autotune.kernels import knobs
 from autotune.kernels.registry import schedule
@@ -23,6 +25,23 @@ def random_shape(random):
         return random_shape(random)
 
 
+def random_chain(random):
+    """A depthwise convolution with another before it, a 1×1 after it, or both."""
+    channels, chain = random.choice([2, 8, 19, 48, 70]), []
+    has_first, has_last = random.choice([(True, True), (True, False), (False, True)])
+    try:
+        if has_first:
+            first = random_shape(random)
+            chain.append(replace(first, out_channels=channels, groups=1))
+        middle = replace(random_shape(random), in_channels=channels, out_channels=channels, groups=channels)
+        if chain:
+            middle = replace(middle, batch=chain[0].batch, in_height=chain[0].out_height, in_width=chain[0].out_width)
+        last = ConvShape(middle.batch, channels, middle.out_height, middle.out_width, random.choice([3, 16, 41]))
+    except AutotuneError:
+        return random_chain(random)
+    return (*chain, middle, *[last] * has_last)
+
+
 def random_value(random, knob):
     if isinstance(knob, knobs.Choice):
         return random.choice(knob.options)
@@ -31,15 +50,15 @@ def random_value(random, knob):
     return max(knob.least, min(knob.most, random.choice([0, 1, 2, 3, 5, 8, 24, 100])))
 
 
-def random_case(random, algorithm, target):
+def random_case(random, algorithm, target, chain=None):
     """A problem that the algorithm takes, and a legal configuration for it."""
-    while algorithm.refusal(shape := random_shape(random)):
-        pass
-    problem = Problem((shape,), random.random() < 0.5, random.choice(["clamp", "clamp", "transcendental"]))
+    while not chain:
+        chain = None if algorithm.refusal(shape := random_shape(random)) else (shape,)
+    problem = Problem(chain, random.random() < 0.5, random.choice(["clamp", "clamp", "transcendental"]))
     while True:
         params = {name: random_value(random, knob) for name, knob in algorithm.knobs.items()}
         config = Config.of(algorithm.name, params, random.choice([1, 2, 3, 7]))
         try:
-            return problem, config, schedule(shape, config, target)
+            return problem, config, schedule(problem.chain, config, target)
         except AutotuneError:
             continue

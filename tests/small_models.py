@@ -57,4 +57,4 @@ def forced(plan, algorithm):
 def configs_in_use(session):
     """Of each convolution, in the program that the Session used last."""
     program = next(reversed(session._programs.values()))
-    return [part.config for part in program.parts if part.layer is not None]
+    return [part.config for part in program.parts if part.unit and part.config]

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 import pytest
-from random_layers import random_case, random_shape
+from random_layers import random_case, random_chain, random_shape
 
 from autotune.engine.team import Team
 from autotune.errors import AutotuneError
@@ -27,9 +27,9 @@ def team():
 
 
 def fault(fixture, settled, threads, target, team, steps=None):
-    steps = steps or settled.steps(fixture.layer)
+    steps = steps or settled.steps(fixture.layers)
     library = Library([step.kernel for step in steps], CodeCache(target))
-    return fixture.fault(settled.packing, steps, threads, library, team)
+    return fixture.fault(settled.packings, steps, threads, library, team)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -41,6 +41,32 @@ def test_random_shapes_and_configurations(name, seed, team):
     assert fault(fixture, settled, config.threads, HOST, team) is None, (str(problem.shape), config)
 
 
+@pytest.mark.parametrize("seed", range(50))
+def test_random_fused_chains(seed, team):
+    random = Random(seed)
+    problem, config, settled = random_case(random, ALGORITHMS["direct"], HOST, random_chain(random))
+    fixture = Fixture(problem, seed, margin=random.choice([0, 0, 1, 3]))
+    assert fault(fixture, settled, config.threads, HOST, team) is None, (problem.shape_text, config)
+
+
+@pytest.mark.parametrize("margin", [0, 1])
+@pytest.mark.parametrize(
+    ("shape", "algorithm", "params"),
+    [
+        ("2x3x22x26->20 k7x7 s2 p3", "winograd", {"phases": "channels"}),
+        ("1x3x21x25->20 k7x7 s2 p3", "winograd", {"phases": "channels"}),
+        ("1x9x12x12->8 k3x4 s2x1 p0,1,1,2", "winograd", {"phases": "channels", "schedule": "shared"}),
+        ("2x17x9x8->20 k3x3 d6 p6", "direct", {"padding": "skip"}),
+        ("1x32x4x4->40 k3x3 p5 g2", "direct", {"padding": "skip"}),
+        ("1x301x1x1->70 k1x1", "direct", {}),
+    ],
+)
+def test_forms_that_random_shapes_seldom_reach(shape, algorithm, params, margin, team):
+    fixture = Fixture(Problem((ConvShape.parse(shape),), residual=True), margin=margin)
+    settled = schedule(fixture.problem.chain, Config.of(algorithm, params, 2), HOST)
+    assert fault(fixture, settled, 2, HOST, team) is None
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_defaults_are_legal_wherever_the_algorithm_applies(name):
     random = Random(name)
@@ -48,7 +74,7 @@ def test_defaults_are_legal_wherever_the_algorithm_applies(name):
     shapes += map(ConvShape.parse, ["64x64x224x224->64 k3x3 p1", "1x25088x1x1->4096 k1x1", "1x7919x9x9->8 k3x3"])
     for shape in shapes:
         if not ALGORITHMS[name].refusal(shape):
-            assert schedule(shape, Config(name, (), 2), HOST).work().items >= 1
+            assert schedule((shape,), Config(name, (), 2), HOST).work().items >= 1
 
 
 def test_reference_is_the_definition():
@@ -65,8 +91,8 @@ def test_reference_is_the_definition():
 
 def test_the_check_sees_missing_work_and_stray_writes(team):
     fixture = Fixture(Problem((ConvShape.parse("1x8x9x9->8 k3x3"),)))
-    settled = schedule(fixture.problem.shape, Config.of("im2col", {"rows": 12}, 1), HOST)
-    [step] = settled.steps(fixture.layer)
+    settled = schedule(fixture.problem.chain, Config.of("im2col", {"rows": 12}, 1), HOST)
+    [step] = settled.steps(fixture.layers)
     assert "off by nan" in fault(fixture, settled, 1, HOST, team, [replace(step, items=step.items - 1)])
     assert "outside" in fault(fixture, settled, 1, HOST, team, [replace(step, scratch=step.scratch - 32)])
 
@@ -95,4 +121,4 @@ def test_winograd_matrices_compute_a_correlation(taps, stride):
 )
 def test_bad_configurations_never_reach_the_generator(config, cause):
     with pytest.raises(AutotuneError, match=cause):
-        schedule(ConvShape.parse("1x64x14x14->256 k1x1"), config, HOST)
+        schedule((ConvShape.parse("1x64x14x14->256 k1x1"),), config, HOST)

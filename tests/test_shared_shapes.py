@@ -57,9 +57,9 @@ def test_every_algorithm_that_applies_is_right(shape, team):
     fixture, faults = Fixture(Problem((shape,))), {}
     for name, algorithm in ALGORITHMS.items():
         if not algorithm.refusal(shape):
-            settled = schedule(shape, Config(name, (), THREADS), HOST)
-            steps = settled.steps(fixture.layer)
+            settled = schedule((shape,), Config(name, (), THREADS), HOST)
+            steps = settled.steps(fixture.layers)
             library = Library([step.kernel for step in steps], CodeCache(HOST))
-            faults[name] = fixture.fault(settled.packing, steps, THREADS, library, team)
+            faults[name] = fixture.fault(settled.packings, steps, THREADS, library, team)
     assert faults
     assert faults == dict.fromkeys(faults)

@@ -28,7 +28,7 @@ def read_gb_per_s(size_bytes: int, threads: int, team: Team, cache: CodeCache) -
 
 
 def _best_ms(step: Step, operands: tuple[int, ...], team: Team, cache: CodeCache) -> float:
-    calls = [Call(step, operands, step.items)] * _REPEATS
+    calls = [Call(step, np.array(operands, np.int64), step.items)] * _REPEATS
     stretch = Stretch(calls, Library([step.kernel], cache), scratch_for([step], step.items))
     stretch.keep_time(True)
     team.run(stretch)

@@ -22,5 +22,12 @@ def zeros(floats: int) -> Floats:
     return np.frombuffer(pages, np.float32, floats, offset)
 
 
+def placed(array: NDArray[Any]) -> NDArray[Any]:
+    """A dense copy that starts on a cache line."""
+    copy = zeros(array.nbytes // 4).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def words(count: int) -> NDArray[np.int64]:
     return zeros(2 * count).view(np.int64)

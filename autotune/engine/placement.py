@@ -3,6 +3,7 @@
 - A padded convolution reads a zero border, which its input's producer never writes.
 - A tensor that is only copied into a larger one, as by Concat, is placed inside it, and the copy is dropped.
 - Memory with a border is reused only by a tensor of the same shape and border.
+- An input or output that is laid out as NumPy has it is borrowed, not copied. No kernel writes to an input.
 - A tensor that is read across its axes, as after a reshape, stays dense.
 """
 
@@ -14,7 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.graph.ops import Conv, Map, Matmul, Op, Pool
+from autotune.engine.scheduling import Convolution
+from autotune.graph.ops import Feed, Fetch, Map, Matmul, Op, Pool
 from autotune.graph.values import Ref, Shape, Tensor
 from autotune.kernels.expression import X
 from autotune.kernels.layout import LINE, round_up
@@ -54,12 +56,12 @@ def _spans_image(ref: Ref) -> bool:
     return all(ref.shape[axis] == 1 or course.moves[axis] == (axis, 1) for axis in (1, 2))
 
 
-class _Site(NamedTuple):
-    """A tensor's first element within the tensor that owns its memory, and its pitches there."""
+class Site(NamedTuple):
+    """A first element within the tensor that owns its memory, and the real strides from there."""
 
     root: Tensor
     offset: int
-    pitches: Shape
+    strides: Shape
 
 
 @dataclass(eq=False)
@@ -70,16 +72,16 @@ class _Block:
 
 
 class Placement:
-    """`ops` are those left to run. All tensors but the constants fit in one zeroed arena of `floats`."""
+    """`ops` are those left to run. All tensors but the constants and the `borrowed` fit in one zeroed arena."""
 
     def __init__(self, ops: Sequence[Op]) -> None:
         self._dense = _dense_tensors(ops)
         self._borders: dict[Tensor, _Border] = defaultdict(lambda: _NO_BORDER)
         self._homes: dict[Tensor, Ref] = {}
         self._blocks: dict[Tensor, _Block] = {}
-        self._originals: dict[Conv, Conv] = {}
         bordered = [step for op in ops for step in self._with_border(op)]
         self.ops = [op for op in bordered if not self._embed(op)]
+        self.borrowed = self._find_borrowed()
         self._assign_blocks()
         self.floats = 0
         for number, block in enumerate(dict.fromkeys(self._blocks.values())):
@@ -87,30 +89,25 @@ class Placement:
             block.start = round_up(self.floats, 1024) + number * 13 % 64 * LINE
             self.floats = block.start + block.floats
 
-    def locate(self, ref: Ref) -> tuple[int, Shape]:
-        """The first element's place, in the arena or in a constant's data, and the real strides."""
+    def locate(self, ref: Ref) -> Site:
+        """The offset counts from the start of the arena, of a constant's data, or of a borrowed array."""
         site = self._site(ref.tensor)
         offset, strides = _within(site, ref)
-        return offset + (self._blocks[site.root].start if site.root in self._blocks else 0), strides
+        return Site(site.root, offset + (self._blocks[site.root].start if site.root in self._blocks else 0), strides)
 
     def pitches(self, tensor: Tensor) -> Shape:
         """Those of the memory that the tensor lies in."""
-        return self._site(self._site(tensor).root).pitches
-
-    def original(self, op: Conv) -> Conv:
-        """The graph's own operation, where ours reads a padded copy of its input."""
-        return self._originals.get(op, op)
+        return self._site(self._site(tensor).root).strides
 
     def _with_border(self, op: Op) -> list[Op]:
-        if not isinstance(op, Conv) or not any(op.shape.pads):
+        if not isinstance(op, Convolution) or not any(pads := op.members[0].shape.pads):
             return [op]
         steps: list[Op] = [op]
         source = op.sources[0]
         if source.tensor in self._dense or not _spans_image(source):
             copy = Map(name=op.name, op_type="Pad", target=Ref.new(source.shape), sources=(source,))
-            source, reader = copy.target, replace(op, sources=(copy.target, *op.sources[1:]))
-            self._originals[reader], steps = op, [copy, reader]
-        self._widen(source.tensor, op.shape.pads)
+            source, steps = copy.target, [copy, replace(op, sources=(copy.target, *op.sources[1:]))]
+        self._widen(source.tensor, pads)
         return steps
 
     def _widen(self, tensor: Tensor, border: _Border) -> None:
@@ -135,21 +132,34 @@ class Placement:
         self._homes[tensor] = window
         return True
 
-    def _site(self, tensor: Tensor) -> _Site:
+    def _site(self, tensor: Tensor) -> Site:
         chain = [tensor]
         while chain[-1] in self._homes:
             chain.append(self._homes[chain[-1]].tensor)
         root = chain.pop()
         (_, height, width, channels), (top, left, bottom, right) = root.shape, self._borders[root]
         row = (left + width + right) * channels
-        site = _Site(root, top * row + left * channels, ((top + height + bottom) * row, row, channels, 1))
+        site = Site(root, top * row + left * channels, ((top + height + bottom) * row, row, channels, 1))
         for inner in reversed(chain):
-            site = _Site(root, *_within(site, self._homes[inner]))
+            site = Site(root, *_within(site, self._homes[inner]))
         return site
+
+    def _find_borrowed(self) -> set[Tensor]:
+        """Tensors that are laid out just like the one NumPy array that they would be copied from or to."""
+        exchanges: dict[Tensor, list[Ref]] = defaultdict(list)
+        for op in self.ops:
+            for ref in (*op.targets, *op.sources) if isinstance(op, Feed | Fetch) else ():
+                exchanges[self._site(ref.tensor).root].append(ref)
+        return {
+            root
+            for root, [ref, *others] in exchanges.items()
+            if not others and ref.tensor is root and root.data is None and not any(self._borders[root])
+            if ref.size == root.ghost.size and ref.view.flags.c_contiguous
+        }
 
     def _assign_blocks(self) -> None:
         refs = {ref.tensor for op in self.ops for ref in (*op.sources, *op.targets) if ref.tensor.data is None}
-        roots = {tensor: self._site(tensor).root for tensor in refs}
+        roots = {tensor: root for tensor in refs if (root := self._site(tensor).root) not in self.borrowed}
         last_use = {
             roots[ref.tensor]: op for op in self.ops for ref in (*op.sources, *op.targets) if ref.tensor in roots
         }
@@ -158,7 +168,7 @@ class Placement:
             used = dict.fromkeys(roots[ref.tensor] for ref in (*op.sources, *op.targets) if ref.tensor in roots)
             dying = [root for root in used if last_use[root] is op]
             for target in op.targets:
-                if (root := roots[target.tensor]) in self._blocks:
+                if (root := roots.get(target.tensor)) is None or root in self._blocks:
                     continue
                 if donor := self._overwritable(op, target, dying, roots):
                     self._blocks[root] = self._blocks[donor]
@@ -170,7 +180,9 @@ class Placement:
     def _overwritable(self, op: Op, target: Ref, dying: list[Tensor], roots: dict[Tensor, Tensor]) -> Tensor | None:
         """A tensor that `op` reads last, and only at the very place that it then writes."""
         root = roots[target.tensor]
-        for source in op.sources[1:] if isinstance(op, Conv) else op.sources if isinstance(op, Map) else ():
+        for source in filter(
+            None, [op.residual] if isinstance(op, Convolution) else op.sources if isinstance(op, Map) else []
+        ):
             donor = roots.get(source.tensor)
             if (
                 donor in dying
@@ -184,7 +196,7 @@ class Placement:
 
     def _take(self, free: list[_Block], root: Tensor) -> _Block:
         """The block freed last that will do, since it is the likeliest to be in cache."""
-        floats = root.shape[0] * self._site(root).pitches[0]
+        floats = root.shape[0] * self._site(root).strides[0]
         geometry = (root.shape, self._borders[root]) if any(self._borders[root]) else None
         usable = [block for block in free if block.geometry == geometry and block.floats <= 16 * floats]
         if not usable:
@@ -195,12 +207,12 @@ class Placement:
         return block
 
 
-def _within(site: _Site, ref: Ref) -> tuple[int, Shape]:
+def _within(site: Site, ref: Ref) -> tuple[int, Shape]:
     course = _course(ref)
     if course is None:  # then the tensor is dense, and its own root
         return site.offset + ref.offset, ref.strides
-    offset = site.offset + int(np.dot(course.origin, site.pitches))
-    return offset, tuple(step * site.pitches[axis] for axis, step in course.moves)
+    offset = site.offset + int(np.dot(course.origin, site.strides))
+    return offset, tuple(step * site.strides[axis] for axis, step in course.moves)
 
 
 def _dense_tensors(ops: Sequence[Op]) -> set[Tensor]:
@@ -209,7 +221,7 @@ def _dense_tensors(ops: Sequence[Op]) -> set[Tensor]:
         for ref in (*op.sources, *op.targets):
             course = _course(ref)
             # These kernels need adjacent channels. Only the tensor's last axis keeps them so under any pitches.
-            needs_adjacent = isinstance(op, Conv | Pool | Matmul) and ref.shape[-1] > 1
+            needs_adjacent = isinstance(op, Convolution | Pool | Matmul) and ref.shape[-1] > 1
             if ref.tensor.data is not None or course is None or (needs_adjacent and course.moves[-1] != (3, 1)):
                 dense.add(ref.tensor)
     return dense

@@ -1,27 +1,28 @@
 """A graph made ready to run: native stretches, and the NumPy stages between them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from autotune.engine import memory
-from autotune.engine.placement import Placement
-from autotune.engine.steps import Recipe, conv_recipe, plain_recipe
+from autotune.engine import host, memory
+from autotune.engine.blueprint import Blueprint
+from autotune.engine.buffers import Buffers
+from autotune.engine.scheduling import Convolution
 from autotune.engine.team import Call, Stretch, Team, scratch_for
 from autotune.engine.weights import PackedWeights
-from autotune.errors import AutotuneError
-from autotune.graph.ops import Conv, Feed, Fetch, Graph, Host, Op
+from autotune.graph.ops import Conv, Feed, Fetch, Host, Op
 from autotune.graph.values import Array, Constant, Ref, Slot
 from autotune.jit.cache import CodeCache
 from autotune.jit.library import Library
 from autotune.kernels.layer import pack_constants
 from autotune.kernels.layout import Floats
-from autotune.problem import Config, Problem
+from autotune.problem import Config, Problem, Unit
 
-_Values = dict[Slot, Any]
+# A stage, with the part that each of its times belongs to.
+_Stage = tuple[Stretch | host.Stage, list[int]]
 
 
 @dataclass(frozen=True)
@@ -32,85 +33,28 @@ class Part:
     op_type: str
     kind: Literal["native", "numpy", "copy"]
     tensor_bytes: int  # read and written, weights aside
+    unit: Unit = ()  # the planned layers whose time it counts towards
     problem: Problem | None = None
     config: Config | None = None
-    layer: int | None = None  # its place among the graph's planned layers
-
-
-def recipes(
-    graph: Graph, choose: Callable[[Conv], Config], threads: int, cache: CodeCache
-) -> tuple[Placement, dict[Op, Recipe]]:
-    placement, found = Placement(graph.ops), dict[Op, Recipe]()
-    for op in placement.ops:
-        if isinstance(op, Conv):
-            found[op] = conv_recipe(op, choose(placement.original(op)), placement, cache.target)
-        elif not isinstance(op, Feed | Fetch | Host):
-            found[op] = plain_recipe(op, threads, placement, cache.target)
-    return placement, found
 
 
 class Program:
     """It owns its buffers, so it takes one run at a time. It keeps nothing of the graph's unpacked weights."""
 
-    def __init__(
-        self, graph: Graph, choose: Callable[[Conv], Config], threads: int, cache: CodeCache, weights: PackedWeights
-    ) -> None:
-        placement, native = recipes(graph, choose, threads, cache)
-        steps = [step for recipe in native.values() for step in recipe.steps]
-        library = Library([step.kernel for step in steps], cache)
-        scratch = scratch_for(steps, max((recipe.threads for recipe in native.values()), default=1))
-        self._arena = memory.zeros(placement.floats)
-        self._workspace = memory.zeros(max((step.workspace for step in steps), default=0))
-        self._held: list[Array] = []
-        self._inputs = graph.inputs
+    def __init__(self, blueprint: Blueprint, cache: CodeCache, weights: PackedWeights) -> None:
+        graph, buffers = blueprint.graph, Buffers(blueprint.placement)
+        self.lineup, self._inputs, self._held = blueprint.lineup, graph.inputs, buffers.held
         self._outputs = {name: v.load() if isinstance(v, Constant) else v for name, v in graph.outputs.items()}
         fetched = {op.slot for op in graph.ops if isinstance(op, Fetch)}
         self._fresh = {slot for slot in fetched if list(graph.outputs.values()).count(slot) == 1}
-        self.parts: list[Part] = []
-        # Each stage, with the part that each of its times belongs to.
-        self._stages: list[tuple[Stretch | Callable[[_Values], None], list[int]]] = []
-
-        packings = {op: recipe.packing for op, recipe in native.items() if isinstance(op, Conv) and recipe.packing}
-        fixed = {op: (op.weights, op.shape, p) for op, p in packings.items() if isinstance(op.weights, Constant)}
-        packed = dict(zip(fixed, weights.get(list(fixed.values())), strict=True))
-        layers = {op: number for number, op in enumerate(graph.layers)}
-        calls: list[tuple[Call, int]] = []
-
-        def end_stretch() -> None:
-            if calls:
-                self._stages.append((Stretch([call for call, _ in calls], library, scratch), [p for _, p in calls]))
-                calls.clear()
-
-        for part, op in enumerate(placement.ops):
-            size = 4 * sum(min(ref.size, ref.tensor.ghost.size) for ref in (*op.targets, *op.sources))
-            if op not in native:
-                end_stretch()
-                self._stages.append((self._host_stage(op, placement), [part]))
-                self.parts.append(Part(op.name, op.op_type, "numpy" if isinstance(op, Host) else "copy", size))
-                continue
-            operands = [self._address(ref, placement) for ref in (*op.targets, *op.sources)]
-            if isinstance(op, Conv):
-                if isinstance(op.weights, Slot):
-                    end_stretch()
-                    packed[op] = memory.zeros(packings[op].floats)
-                    self._stages.append(
-                        (_packer(op.weights, op.shape.weight_shape, packings[op].pack, packed[op]), [part])
-                    )
-                operands = self._conv_operands(op, operands, packed[op])
-                original = placement.original(op)
-                self.parts.append(
-                    Part(op.name, op.op_type, "native", size, op.problem, choose(original), layers.get(original))
-                )
-            else:
-                self.parts.append(Part(op.name, op.op_type, "native", size))
-            calls += [(Call(step, tuple(operands), native[op].threads), part) for step in native[op].steps]
-        end_stretch()
+        self.parts = [_part(op, blueprint) for op in blueprint.placement.ops]
+        self._stages = _Assembly(blueprint, buffers, cache, weights).stages
         self.threads = max((stage.threads for stage, _ in self._stages if isinstance(stage, Stretch)), default=1)
         self.native_calls = sum(isinstance(stage, Stretch) for stage, _ in self._stages)
 
     def run(self, feed: Mapping[str, Any], team: Team, times_ms: Array | None = None) -> dict[str, Any]:
         """The outputs, which are the caller's own. Each part's time is added to `times_ms`, if that is given."""
-        values: _Values = {slot: feed[name] for name, slot in self._inputs.items()}
+        values: host.Values = {slot: feed[name] for name, slot in self._inputs.items()}
         for stage, parts in self._stages:
             start = time.perf_counter()
             if isinstance(stage, Stretch):
@@ -121,60 +65,86 @@ class Program:
             if times_ms is not None:
                 spent = stage.times_ms() if isinstance(stage, Stretch) else (time.perf_counter() - start) * 1e3
                 np.add.at(times_ms, parts, spent)
-        return {
-            name: values[value]
-            if isinstance(value, Slot) and value in self._fresh
-            else _copied(values[value] if isinstance(value, Slot) else value)
-            for name, value in self._outputs.items()
+        return {name: self._result(value, values) for name, value in self._outputs.items()}
+
+    def _result(self, output: Slot | Array, values: host.Values) -> Any:
+        if not isinstance(output, Slot):
+            return _copied(output)
+        return values[output] if output in self._fresh else _copied(values[output])
+
+
+class _Assembly:
+    """Turns a blueprint's operations into stages."""
+
+    def __init__(self, blueprint: Blueprint, buffers: Buffers, cache: CodeCache, weights: PackedWeights) -> None:
+        self.stages: list[_Stage] = []
+        self._buffers, self._borrowed = buffers, blueprint.placement.borrowed
+        self._calls: list[tuple[Call, int]] = []
+        self._library = Library([step.kernel for step in blueprint.steps], cache)
+        self._scratch = scratch_for(blueprint.steps, max(map(blueprint.threads, blueprint.native), default=1))
+        self._workspace = buffers.hold(memory.zeros(max((step.workspace for step in blueprint.steps), default=0)))
+        fixed = {
+            member: (member.weights, member.shape, packing)
+            for op in blueprint.native
+            if isinstance(op, Convolution)
+            for member, packing in zip(op.members, op.schedule.packings, strict=True)
+            if isinstance(member.weights, Constant)
         }
+        self._packed: dict[Conv, Floats] = dict(zip(fixed, weights.get(list(fixed.values())), strict=True))
+        for part, op in enumerate(blueprint.placement.ops):
+            if op in blueprint.native:
+                operands = self._operands(op, part) if isinstance(op, Convolution) else [*op.targets, *op.sources]
+                for step in blueprint.native[op]:
+                    tables = [buffers.hold(memory.placed(table)) for table in step.tables]
+                    self._calls.append((Call(step, buffers.words([*operands, *tables]), blueprint.threads(op)), part))
+            else:
+                self._exchange(op, part)
+        self._end_stretch()
 
-    def _memory(self, ref: Ref) -> Array:
-        if ref.tensor.data is None:
-            return self._arena
-        self._held.append(ref.tensor.data)
-        return ref.tensor.data
+    def _add(self, stage: host.Stage, part: int) -> None:
+        self._end_stretch()
+        self.stages.append((stage, [part]))
 
-    def _address(self, ref: Ref, placement: Placement) -> int:
-        return memory.address(self._memory(ref)) + 4 * placement.locate(ref)[0]
+    def _end_stretch(self) -> None:
+        if self._calls:
+            stretch = Stretch([call for call, _ in self._calls], self._library, self._scratch)
+            self.stages.append((stretch, [part for _, part in self._calls]))
+            self._calls = []
 
-    def _array(self, ref: Ref, placement: Placement) -> Floats:
-        offset, strides = placement.locate(ref)
-        return np.ndarray(ref.shape, np.float32, self._memory(ref), 4 * offset, [4 * stride for stride in strides])
+    def _operands(self, op: Convolution, part: int) -> list[Ref | int]:
+        operands: list[Ref | int] = []
+        for member, packing in zip(op.members, op.schedule.packings, strict=True):
+            if isinstance(member.weights, Slot):
+                self._packed[member] = memory.zeros(packing.floats)
+                self._add(host.pack(member.weights, member.shape.weight_shape, packing, self._packed[member]), part)
+            constants = memory.placed(pack_constants([member.bias, *member.constants]))
+            weights, constants_at, extras = map(
+                self._buffers.hold, (self._packed[member], constants, self._buffers.words(op.extras))
+            )
+            operands += [op.sources[0], op.target, op.residual or 0, weights, constants_at, self._workspace, extras]
+        return operands
 
-    def _conv_operands(self, op: Conv, addresses: list[int], packed: Floats) -> list[int]:
-        target, source, residual = [*addresses, 0][:3]
-        self._held += [packed, constants := pack_constants([op.bias, *op.constants])]
-        return [source, target, residual, *map(memory.address, (packed, constants, self._workspace))]
-
-    def _host_stage(self, op: Op, placement: Placement) -> Callable[[_Values], None]:
+    def _exchange(self, op: Op, part: int) -> None:
+        buffers = self._buffers
         if isinstance(op, Host):
-            return _node_stage(op)
-        assert isinstance(op, Feed | Fetch)
-        array, slot = self._array(op.target if isinstance(op, Feed) else op.sources[0], placement), op.slot
-        if isinstance(op, Feed):
-            return lambda values: np.copyto(array, values[slot])
-        return lambda values: values.update({slot: array.copy()})
+            self._add(host.evaluate(op), part)
+        elif isinstance(op, Feed) and op.target.tensor in self._borrowed:
+            self._add(host.lend_input(op.slot, buffers.lender(op.target.tensor)), part)
+        elif isinstance(op, Feed):
+            self._add(host.copy_in(op.slot, buffers.array(op.target)), part)
+        elif isinstance(op, Fetch) and (source := op.sources[0]).tensor in self._borrowed:
+            self.stages.insert(0, (host.lend_output(op.slot, source.shape, buffers.lender(source.tensor)), [part]))
+        elif isinstance(op, Fetch):
+            self._add(host.copy_out(op.slot, buffers.array(op.sources[0])), part)
 
 
-def _packer(
-    slot: Slot, shape: tuple[int, ...], pack: Callable[[Floats, Floats], None], packed: Floats
-) -> Callable[[_Values], None]:
-    return lambda values: pack(values[slot].reshape(shape), packed)
-
-
-def _node_stage(op: Host) -> Callable[[_Values], None]:
-    inputs = [value.load() if isinstance(value, Constant) else value for value in op.inputs]
-    operator, outputs, label = op.operator, op.outputs, f"node {op.name!r} ({op.op_type})"
-
-    def run(values: _Values) -> None:
-        results = operator([values[value] if isinstance(value, Slot) else value for value in inputs])
-        for slot, result in zip(outputs, results, strict=True):
-            # The rest of the graph was compiled on the strength of this shape.
-            if slot.name and slot.shape is not None and result.shape != slot.shape:
-                raise AutotuneError(f"{label} gave shape {result.shape}, where ONNX's rules give {slot.shape}")
-            values[slot] = result
-
-    return run
+def _part(op: Op, blueprint: Blueprint) -> Part:
+    size = 4 * sum(min(ref.size, ref.tensor.ghost.size) for ref in (*op.targets, *op.sources))
+    if isinstance(op, Convolution):
+        return Part(op.name, op.op_type, "native", size, op.unit, op.problem, op.config)
+    if op in blueprint.native:
+        return Part(op.name, op.op_type, "native", size, blueprint.charges.get(op, ()))
+    return Part(op.name, op.op_type, "numpy" if isinstance(op, Host) else "copy", size)
 
 
 def _copied(value: Any) -> Any:

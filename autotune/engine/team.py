@@ -19,10 +19,10 @@ from autotune.kernels.runner import Crew, Entry, Job, Leader, Worker
 _LEADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
     step: Step
-    operands: tuple[int, ...]  # addresses
+    arguments: NDArray[np.int64]  # the addresses of the operands and then of the step's tables
     threads: int
 
 
@@ -33,28 +33,23 @@ def scratch_for(steps: Sequence[Step], threads: int) -> Floats:
 
 
 class Stretch:
-    """Calls laid out for the runner. It keeps their code and tables alive; their operands are the maker's care."""
+    """Calls laid out for the runner. It keeps their code alive; what their arguments point to is the maker's care."""
 
     def __init__(self, calls: Sequence[Call], library: Library, scratch: Floats) -> None:
-        tables = [[np.ascontiguousarray(table) for table in call.step.tables] for call in calls]
-        arguments = [
-            np.array([*call.operands, *map(memory.address, own)], np.int64)
-            for call, own in zip(calls, tables, strict=True)
-        ]
-        entries = np.zeros((len(calls), len(Entry)), np.int64)
-        for entry, call, words in zip(entries, calls, arguments, strict=True):
+        entries = memory.words(len(calls) * len(Entry)).reshape(len(calls), len(Entry))
+        for entry, call in zip(entries, calls, strict=True):
             threads = min(call.threads, call.step.items, len(scratch))
-            entry[:] = library.address(call.step.kernel), memory.address(words), call.step.items, threads
+            entry[:] = library.address(call.step.kernel), memory.address(call.arguments), call.step.items, threads
         self.threads = int(entries[:, Entry.THREADS].max(initial=1))
         pitch = round_up(len(calls), 16)
         counters = memory.words((self.threads + 1) * pitch)
-        self._stamps = np.zeros((len(calls) + 1, 2), np.int64)
-        self._job = np.zeros(len(Job), np.int64)
+        self._stamps = memory.words(2 * len(calls) + 2).reshape(-1, 2)
+        self._job = memory.words(len(Job))
         self._job[[Job.ENTRIES, Job.COUNT, Job.THREADS]] = memory.address(entries), len(calls), self.threads
         self._job[[Job.SCRATCH, Job.SCRATCH_PITCH]] = memory.address(scratch), scratch.shape[1]
         self._job[[Job.COUNTERS, Job.COUNTER_PITCH]] = memory.address(counters), pitch
         self.address = memory.address(self._job)
-        self._alive = library, scratch, tables, arguments, entries, counters
+        self._alive = library, scratch, [call.arguments for call in calls], entries, counters
 
     def keep_time(self, keep: bool) -> None:
         self._job[Job.STAMPS] = memory.address(self._stamps) if keep else 0

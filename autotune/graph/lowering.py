@@ -4,15 +4,17 @@ the rest to NumPy."""
 import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
 
 from autotune.errors import AutotuneError
-from autotune.graph import fusion, ordering
+from autotune.graph import fusion, ordering, rewrites
 from autotune.graph.builder import Builder, Declined
 from autotune.graph.model import Model
+from autotune.graph.neighbours import Neighbours
 from autotune.graph.ops import Graph, Host
 from autotune.graph.ports import static_shape
 from autotune.graph.rules import RULES
@@ -36,9 +38,11 @@ def lower(model: Model, shapes: Mapping[str, Shape | None]) -> Graph:
         for port in model.outputs:
             lowering.builder.name, lowering.builder.op_type = port.name, "Output"
             outputs[port.name] = lowering.builder.host(scope[port.name])
-        ops = fusion.fuse(ordering.needed(lowering.builder.ops, outputs.values()))
+        ops = rewrites.cheapened(fusion.fuse(ordering.needed(lowering.builder.ops, outputs.values())))
     known = {name: shape for name, shape in shapes.items() if shape is not None}
-    return Graph(known, ordering.grouped(ops), inputs, outputs)
+    graph = Graph(known, ordering.grouped(ops), inputs, outputs, [])
+    places = {layer: place for place, layer in enumerate(graph.layers)}
+    return replace(graph, chains=[tuple(places[conv] for conv in chain) for chain in Neighbours(graph.ops).chains()])
 
 
 class _Lowering:

@@ -9,7 +9,7 @@ from autotune.kernels.expression import Expr, X
 from autotune.kernels.layout import Floats, Table
 from autotune.kernels.reduction import Kind
 from autotune.operators import Operator
-from autotune.problem import ConvShape, Problem
+from autotune.problem import ConvShape, Problem, Unit
 
 
 @dataclass(eq=False, kw_only=True)
@@ -144,6 +144,7 @@ class Graph:
     ops: list[Op]
     inputs: dict[str, Slot]
     outputs: dict[str, Constant | Slot]
+    chains: list[Unit]  # the layers that could run fused
 
     @property
     def layers(self) -> list[Conv]:

@@ -40,9 +40,12 @@ def object_code(routine: Routine, target: Target) -> bytes:
 
 
 def assembly(routine: Routine, target: Target) -> str:
+    """With LLVM's comments, which mark loops and spills."""
     text = routine.write(target)
     with LLVM_LOCK, llvm.create_context() as context, _optimised(text, target, context) as module:
-        return str(_shared_machine(target).emit_assembly(module))
+        machine = target_machine(target)
+        machine.set_asm_verbosity(True)
+        return str(machine.emit_assembly(module))
 
 
 def target_machine(target: Target) -> Any:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -123,6 +123,18 @@ class Function:
 
     def call_address(self, code: Pointer, *arguments: Pointer | Index) -> None:
         self.line(f"call void {code.name}({', '.join(f'{kind} {value}' for kind, value in _typed(arguments))})")
+
+    def settle(self, registers: Iterable[Register]) -> None:
+        """Emits nothing, but all work on the registers so far must be done before any load that follows.
+
+        Left alone, LLVM moves loads up and arithmetic down until it runs out of registers and spills.
+        """
+        if self.target.isa == "avx512" and "avx512f" not in self.target.features:  # wide code, checked on a narrow CPU
+            return
+        kind = {"avx512": "v", "neon": "w"}.get(self.target.isa, "x")
+        values = [f"{value.kind} {value.name}" for value in (register.value for register in registers)]
+        constraints, operands = ",".join([*[kind] * len(values), "~{memory}"]), ", ".join(values)
+        self.line(f'call void asm sideeffect "", "{constraints}"({operands})')
 
     def splat(self, value: float, lanes: int | None = None) -> Vector:
         return Vector(self, f"splat (float {float_literal(value)})", lanes or self.lanes)

@@ -1,7 +1,7 @@
 """The interface that each convolution algorithm implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from autotune.jit.target import Target
@@ -46,12 +46,13 @@ class Packing(Hashable, Protocol):
 
 
 class Schedule(Hashable, Protocol):
-    """An algorithm with its blocking settled for one shape. Equal schedules do the same thing."""
+    """An algorithm with its blocking settled for a convolution or a fused chain. Equal ones do the same thing."""
 
     @property
-    def packing(self) -> Packing: ...
+    def packings(self) -> tuple[Packing, ...]:
+        """One for each convolution."""
 
-    def steps(self, layer: Layer) -> list[Step]: ...
+    def steps(self, layers: Sequence[Layer]) -> list[Step]: ...
 
     def work(self) -> Work: ...
 

@@ -1,16 +1,17 @@
 """Direct convolution: the tile reads its inputs where they lie, and nothing is copied."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.jit.function import Function, Routine
 from autotune.jit.target import Target
 from autotune.jit.values import Int, Pointer
-from autotune.kernels import knobs, lanewise
+from autotune.kernels import knobs, lanewise, padding
 from autotune.kernels.algorithm import Algorithm, Schedule, Work
 from autotune.kernels.layer import Layer, Operands
 from autotune.kernels.layout import Step
 from autotune.kernels.product import Grid, PanelPacking, Product, Tiling, default_tile, in_group
-from autotune.kernels.tile import Runs
+from autotune.kernels.tile import Runs, Tile
 from autotune.problem import ConvShape, Params
 
 
@@ -28,6 +29,8 @@ class DirectKernel(Routine):
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         cell, panel_floats = self.grid.cell(item), self.shape.depth * self.product.tiling.width
         at = in_group(Operands.read(arguments), self.shape, cell.group)
+        if self.product.tile.runs.listed:
+            at = at._replace(workspace=arguments.pointer(len(Operands._fields)))
         with fn.loop(cell.panels[1], cell.panels[0]) as panel:
             weights = at.weights + (cell.group * self.product.tiling.panels + panel) * panel_floats
             ahead = at.weights + self.grid.next_panel(item, panel) * panel_floats
@@ -40,20 +43,35 @@ class DirectSchedule:
     shape: ConvShape
     tiling: Tiling
     grid: Grid
+    skips_padding: bool
 
     @property
-    def packing(self) -> PanelPacking:
-        return PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width)
+    def packings(self) -> tuple[PanelPacking]:
+        return (PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width),)
 
-    def steps(self, layer: Layer) -> list[Step]:
+    def steps(self, layers: Sequence[Layer]) -> list[Step]:
+        [layer] = layers
+        if self.skips_padding:
+            return [self._skipping_step(layer)]
         product = Product.into(layer, self.tiling, Runs.of(layer), layer.pitch(layer.windows), self.grid.sharers)
         kernel = DirectKernel(self.shape, layer.corner, product, self.grid)
         return [Step(kernel, self.grid.items, (layer.pixel_table(),))]
 
+    def _skipping_step(self, layer: Layer) -> Step:
+        shape, runs = self.shape, Runs(self.shape.group_inputs, listed=self.shape.taps)
+        tile = Tile(self.tiling.rows.size, self.tiling.width, self.tiling.width, runs, None, None, None, layer.epilogue)
+        product = Product.of(self.tiling, tile, self.grid.sharers, shape.weight_count)
+        tables = padding.tables(layer, self.tiling.rows)
+        return Step(DirectKernel(shape, layer.corner, product, self.grid), self.grid.items, tables)
+
     def work(self) -> Work:
         shape, grid = self.shape, self.grid
         reach = min(shape.taps, shape.stride_height * shape.stride_width * min(shape.kernel_height, 2))
-        return self.tiling.work(shape.depth, shape.groups)._replace(
+        depth = (
+            round(shape.depth * padding.share_computed(shape, self.tiling.rows)) if self.skips_padding else shape.depth
+        )
+        return self.tiling.work(max(depth, 1), shape.groups)._replace(
+            weight_bytes=4 * self.packings[0].floats,
             weight_passes=grid.blocks.parts,
             source_passes=1 if grid.pixels_outer else grid.sets.parts,
             block_bytes=4 * grid.blocks.size * self.tiling.rows.size * shape.group_inputs * reach,
@@ -70,7 +88,10 @@ class Direct(Algorithm):
         "block": knobs.SIZE,
         "panels": knobs.SIZE,
         "split": knobs.SPLIT,
+        "padding": knobs.Choice(("read", "skip")),
         **lanewise.KNOBS,
+        "last_tile": knobs.TILE,
+        "band": knobs.SIZE,
     }
 
     def defaults(self, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
@@ -84,7 +105,9 @@ class Direct(Algorithm):
             block = 4
         by_pixels = shape.pixels * shape.in_channels > shape.weight_count
         panels = 0 if by_pixels or threads == 1 else 2
-        return {"tile": tile, "block": block, "panels": panels, "split": "pixels" if by_pixels else "channels"}
+        params: dict[str, int | str] = {"tile": tile, "block": block, "panels": panels}
+        params["split"] = "pixels" if by_pixels else "channels"
+        return params | {"padding": "skip"} if padding.is_worth_skipping(shape) else params
 
     def schedule(self, shape: ConvShape, params: Params, threads: int, target: Target) -> Schedule | None:
         if lanewise.applies(shape, target):
@@ -93,4 +116,4 @@ class Direct(Algorithm):
         if tiling is None:
             return None
         grid = Grid.of(tiling, shape.groups, int(params["block"]), int(params["panels"]), params["split"], threads)
-        return DirectSchedule(shape, tiling, grid)
+        return DirectSchedule(shape, tiling, grid, params.get("padding") == "skip" and padding.is_worth_skipping(shape))

@@ -6,6 +6,7 @@ patch matrix never exists whole. A 1×1 convolution is a plain product, and may 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.jit.function import Function, Routine
@@ -44,7 +45,7 @@ class GemmKernel(Routine):
             if self.copy:
                 source = scratch + first * -self.copy.matrix_pitch
                 starts = arguments.pointer(len(Operands._fields)) + k * self.copy.pieces
-                fn.call(self.copy, at.source + self.corner, at.table, starts, source, first, stop)
+                fn.call(self.copy, at.source + self.corner, at.table, starts, at.extras, source, first, stop)
             else:
                 source = at.source + self.corner + k * kc
             panels = at.weights + cell.group * (tiling.panels * panel_floats) + k * (kc * tiling.width)
@@ -66,8 +67,8 @@ class GemmSchedule:
     packs: bool
 
     @property
-    def packing(self) -> PanelPacking:
-        return PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width)
+    def packings(self) -> tuple[PanelPacking]:
+        return (PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width),)
 
     @property
     def _block_rows(self) -> int:
@@ -82,11 +83,12 @@ class GemmSchedule:
         carried = self._block_rows * self.grid.sets.size * self.tiling.width if self.kc < self.shape.depth else 0
         return self._packed_floats + carried
 
-    def steps(self, layer: Layer) -> list[Step]:
+    def steps(self, layers: Sequence[Layer]) -> list[Step]:
+        [layer] = layers
         runs, pitch = Runs.of(layer), layer.pitch(layer.windows)
         length, copy = math.gcd(runs.length, self.kc), None
         if self.packs:
-            copy = CopyPatches(length, self.kc // length, pitch, staggered(self.kc))
+            copy = CopyPatches(length, self.kc // length, pitch, staggered(self.kc), layer.prologue)
             pitch = copy.matrix_pitch
         partial_pitch = self.tiling.width if self.kc < self.shape.depth else 0
         product = Product.into(layer, self.tiling, Runs(self.kc), pitch, self.grid.sharers, partial_pitch)

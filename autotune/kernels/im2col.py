@@ -4,6 +4,7 @@ A block of rows is lowered into a thread's scratch and used at once. With `rows 
 the whole matrix into the workspace and a second multiplies it, so no patch is ever copied twice.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from autotune.jit.function import Function, Routine
@@ -37,7 +38,7 @@ class LowerKernel(Routine):
         with fn.loop(self.shape.groups) as group:
             source = at.source + self.corner + group * self.shape.group_inputs
             matrix = at.workspace + group * (self.shape.pixels * self.copy.matrix_pitch)
-            fn.call(self.copy, source, at.table, starts, matrix, *self.bands.bounds(item))
+            fn.call(self.copy, source, at.table, starts, at.extras, matrix, *self.bands.bounds(item))
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Im2colKernel(Routine):
         if self.copy:
             first, stop = map(tiling.rows.start, cell.tiles)
             matrix, starts = scratch + first * -pitch, arguments.pointer(len(Operands._fields))
-            fn.call(self.copy, at.source + self.corner, at.table, starts, matrix, first, stop)
+            fn.call(self.copy, at.source + self.corner, at.table, starts, at.extras, matrix, first, stop)
         else:
             matrix = at.workspace + cell.group * (self.shape.pixels * pitch)
         panel_floats = self.shape.depth * tiling.width
@@ -76,17 +77,18 @@ class Im2colSchedule:
     bands: Split | None  # of the pixels, when a step of its own lowers them
 
     @property
-    def packing(self) -> PanelPacking:
-        return PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width)
+    def packings(self) -> tuple[PanelPacking]:
+        return (PanelPacking(self.shape.weight_shape, self.shape.groups, self.tiling.width),)
 
     @property
     def matrix_floats(self) -> int:
         rows = self.shape.pixels * self.shape.groups if self.bands else self.grid.blocks.size * self.tiling.rows.size
         return rows * staggered(self.shape.depth)
 
-    def steps(self, layer: Layer) -> list[Step]:
+    def steps(self, layers: Sequence[Layer]) -> list[Step]:
+        [layer] = layers
         shape, runs, pitch = self.shape, Runs.of(layer), staggered(self.shape.depth)
-        copy = CopyPatches(runs.length, shape.depth // runs.length, layer.pitch(layer.windows), pitch)
+        copy = CopyPatches(runs.length, shape.depth // runs.length, layer.pitch(layer.windows), pitch, layer.prologue)
         product = Product.into(layer, self.tiling, Runs(shape.depth), pitch, self.grid.sharers)
         kernel = Im2colKernel(shape, layer.corner, None if self.bands else copy, product, self.grid)
         tables = layer.pixel_table(), piece_table(runs, runs.length)

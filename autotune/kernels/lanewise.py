@@ -5,7 +5,7 @@ are turned within their groups and added only at the end, so the inner loop need
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels import knobs
 from autotune.kernels.algorithm import Work
 from autotune.kernels.layer import Epilogue, Layer, Operands
-from autotune.kernels.layout import Floats, Split, Step, ceil_div, round_up
+from autotune.kernels.layout import LINE, Floats, Split, Step, ceil_div, round_up
 from autotune.problem import ConvShape, Params
 
-KNOBS = {"pixels": knobs.Count(1, 28), "rows": knobs.SIZE}
+KNOBS = {"pixels": knobs.Count(1, 28), "rows": knobs.SIZE, "channels": knobs.SIZE}
 _TAPS_HELD = 5  # weights of one kernel row that stay in registers together
 
 
@@ -33,14 +33,34 @@ def _most_pixels(shape: ConvShape, target: Target) -> int:
     return (target.registers - 1) // (shape.group_inputs + 1)
 
 
+def fitted_pixels(shape: ConvShape, pixels: int, target: Target) -> int:
+    return Split.by(shape.out_width, min(pixels, _most_pixels(shape, target))).size
+
+
+def default_pixels(shape: ConvShape, target: Target) -> int:
+    return min(8, _most_pixels(shape, target))
+
+
 def defaults(shape: ConvShape, target: Target) -> dict[str, int | str]:
-    return {"pixels": min(8, _most_pixels(shape, target)), "rows": 2}
+    # The rows under a window should stay in L1 from one row of outputs to the next.
+    reach = (shape.kernel_height - 1) * shape.dilation_height + 1
+    channels = 6144 // (reach * shape.in_width)
+    split = "pixels" if shape.batch * shape.out_height > 2 * reach + 2 else "channels"
+    if channels < 64:
+        return {"pixels": default_pixels(shape, target), "channels": 0, "rows": 2, "split": split}
+    return {"pixels": default_pixels(shape, target), "channels": channels, "rows": 16, "split": split}
 
 
 def schedule(shape: ConvShape, params: Params, threads: int, target: Target) -> "LanewiseSchedule":
-    pixels = Split.by(shape.out_width, min(int(params["pixels"]), _most_pixels(shape, target))).size
-    bands = Split.by(shape.batch * shape.out_height, int(params["rows"]), threads)
-    return LanewiseSchedule(shape, pixels, bands, target.lanes)
+    lines = Split.by(ceil_div(shape.out_channels, LINE), ceil_div(int(params["channels"]), LINE))
+    rows = Split.by(shape.batch * shape.out_height, int(params["rows"]))
+    if params["split"] == "channels":
+        lines = Split.by(lines.total, lines.size, threads)
+    slices = ceil_div(lines.total, lines.size)
+    rows = Split.by(rows.total, rows.size, threads if params["split"] == "pixels" else ceil_div(threads, slices))
+    pixels_outer = params["split"] == "pixels" or slices == 1
+    pixels = fitted_pixels(shape, int(params["pixels"]), target)
+    return LanewiseSchedule(shape, pixels, lines.size * LINE, rows, pixels_outer, target.lanes)
 
 
 @dataclass(frozen=True)
@@ -89,6 +109,7 @@ class LanewiseRow(Routine):
                         tap = y * shape.kernel_width + first
                         block = weights + channel * shape.depth + tap * (shape.group_inputs * fn.lanes)
                         (self._slide if shape.group_inputs == 1 else self._turn)(inputs, block, taps, sums, used)
+                        fn.settle(total for totals in sums for total in totals)
                 result, addend = target + x * self.target_pitch + channel, residual + x * self.residual_pitch + channel
                 for pixel, totals in enumerate(sums):
                     value = self.epilogue.emit(
@@ -148,63 +169,107 @@ def _gathered(totals: Sequence[Register]) -> Vector:
 
 
 @dataclass(frozen=True)
+class LanewiseRows:
+    """A row's code for a slice of `channels` outputs, then for the last slice if that is narrower."""
+
+    variants: tuple[LanewiseRow, ...]
+    channels: int
+    slices: int
+
+    @classmethod
+    def of(cls, layer: Layer, pixels: int, channels: int, pitches: tuple[int, int, int]) -> "LanewiseRows":
+        shape, variants = layer.shape, []
+        for count in dict.fromkeys((min(channels, shape.out_channels), (shape.out_channels - 1) % channels + 1)):
+            groups = count // shape.group_outputs
+            narrow = replace(shape, batch=1, in_channels=groups * shape.group_inputs, out_channels=count, groups=groups)
+            variants.append(LanewiseRow(narrow, pixels, *pitches, layer.epilogue))
+        return cls(tuple(variants), channels, ceil_div(shape.out_channels, channels))
+
+    def call(self, fn: Function, rows: Pointer, at: Operands, part: Index) -> None:
+        """`rows` point into slice number `part`. The other operands are at channel 0."""
+        first = part * self.channels
+        weights = at.weights + first * self.variants[0].shape.depth
+        for index, row in enumerate(self.variants):
+            with fn.when(len(self.variants) == 1 or (part > self.slices - 2 if index else part < self.slices - 1)):
+                fn.call(row, rows, weights, at.target + first, at.residual + first, at.constants + first)
+
+
+@dataclass(frozen=True)
 class LanewiseKernel(Routine):
     layer: Layer
-    row: LanewiseRow
+    rows: LanewiseRows
     bands: Split
+    pixels_outer: bool
 
     @property
     def callees(self) -> tuple[Routine, ...]:
-        return (self.row,)
+        return self.rows.variants
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         layer, shape, at = self.layer, self.layer.shape, Operands.read(arguments)
-        first, stop = self.bands.bounds(item)
+        if self.pixels_outer:
+            band, part = item // self.rows.slices, item % self.rows.slices
+        else:
+            band, part = item % self.bands.parts, item // self.bands.parts
+        first, stop = self.bands.bounds(band)
+        inputs = at.source + layer.corner + part * (self.rows.channels // shape.group_outputs * shape.group_inputs)
         with fn.loop(stop, first) as index:
             image, y = index // shape.out_height, index % shape.out_height
             source, target, residual = (
                 base + image * view.image + y * view.row
                 for base, view in (
-                    (at.source + layer.corner, layer.windows),
+                    (inputs, layer.windows),
                     (at.target, layer.target),
                     (at.residual, layer.residual or layer.target),
                 )
             )
             with fn.loop(shape.kernel_height) as tap:
                 scratch.words(tap).set_pointer(source + tap * (shape.dilation_height * layer.source.row))
-            fn.call(self.row, scratch, at.weights, target, residual, at.constants)
+            self.rows.call(fn, scratch, at._replace(target=target, residual=residual), part)
+
+
+def row_work(shape: ConvShape, pixels: int, slices: int, lanes: int) -> Work:
+    vectors = ceil_div(shape.out_channels, lanes)
+    tiles = shape.batch * shape.out_height * ceil_div(shape.out_width, pixels) * vectors
+    columns = min(pixels * shape.kernel_width, (pixels - 1) * shape.stride_width + shape.kernel_width)
+    return Work(
+        fmas=shape.pixels * vectors * shape.depth,
+        fma_slots=tiles * shape.depth * max(pixels, 8 // shape.group_inputs),
+        loads=tiles * (shape.depth + shape.kernel_height * columns),
+        stores=shape.pixels * vectors,
+        calls=shape.batch * shape.out_height * slices,
+        moves=tiles * shape.kernel_height * columns,  # inputs are not reused from registers, and often miss L1
+        weight_bytes=4 * vectors * lanes * shape.depth,
+        tile_rows=pixels,
+        tile_vectors=shape.group_inputs,
+    )
 
 
 @dataclass(frozen=True)
 class LanewiseSchedule:
     shape: ConvShape
     pixels: int
+    channels: int  # in a slice
     bands: Split
+    pixels_outer: bool
     lanes: int
 
     @property
-    def packing(self) -> LanePacking:
-        return LanePacking(self.shape.weight_shape, self.lanes)
+    def packings(self) -> tuple[LanePacking]:
+        return (LanePacking(self.shape.weight_shape, self.lanes),)
 
-    def steps(self, layer: Layer) -> list[Step]:
+    def steps(self, layers: Sequence[Layer]) -> list[Step]:
+        [layer] = layers
         pitches = layer.source.pixel, layer.target.pixel, layer.residual.pixel if layer.residual else 0
-        kernel = LanewiseKernel(layer, LanewiseRow(self.shape, self.pixels, *pitches, layer.epilogue), self.bands)
-        return [Step(kernel, self.bands.parts, (np.zeros(0, np.int32),), scratch=2 * self.shape.kernel_height)]
+        rows = LanewiseRows.of(layer, self.pixels, self.channels, pitches)
+        kernel, items = LanewiseKernel(layer, rows, self.bands, self.pixels_outer), self.bands.parts * rows.slices
+        return [Step(kernel, items, (np.zeros(0, np.int32),), scratch=2 * self.shape.kernel_height)]
 
     def work(self) -> Work:
-        shape, vectors = self.shape, ceil_div(self.shape.out_channels, self.lanes)
-        tiles = self.bands.total * ceil_div(shape.out_width, self.pixels) * vectors
-        columns = min(self.pixels * shape.kernel_width, (self.pixels - 1) * shape.stride_width + shape.kernel_width)
-        return Work(
-            fmas=shape.pixels * vectors * shape.depth,
-            fma_slots=tiles * shape.depth * max(self.pixels, 8 // shape.group_inputs),
-            loads=tiles * (shape.depth + shape.kernel_height * columns),
-            stores=shape.pixels * vectors,
-            calls=self.bands.total,
-            weight_bytes=4 * self.packing.floats,
-            inner_bytes=4 * shape.kernel_height * columns * shape.in_channels,
-            block_bytes=4 * shape.kernel_height * shape.in_width * shape.in_channels,
-            tile_rows=self.pixels,
-            tile_vectors=shape.group_inputs,
-            items=self.bands.parts,
+        shape, slices = self.shape, ceil_div(self.shape.out_channels, self.channels)
+        return row_work(shape, self.pixels, slices, self.lanes)._replace(
+            inner_bytes=4 * shape.kernel_height * shape.in_width * self.channels,
+            block_bytes=4 * self.bands.size * shape.stride_height * shape.in_width * self.channels,
+            items=self.bands.parts * slices,
+            pixels_outer=self.pixels_outer,
         )

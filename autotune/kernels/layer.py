@@ -32,6 +32,18 @@ class Epilogue:
         return self.expr.emit(fn, load, total.lanes)
 
 
+@dataclass(frozen=True)
+class Prologue:
+    """What a 1×1 convolution does to each input first, as DenseNet's norm and ReLU or squeeze-and-excite's gate.
+
+    Operand 0 is the input. Each further one has a value for each channel, at its pitch from image to image.
+    """
+
+    expr: Expr
+    image_pitches: tuple[int, ...]
+    image_pixels: int
+
+
 def constants_pitch(channels: int) -> int:
     """With room for a whole vector to be read from any channel on."""
     return round_up(channels, LINE) + LINE
@@ -53,11 +65,13 @@ class Operands(NamedTuple):
     weights: Pointer
     constants: Pointer
     workspace: Pointer
+    extras: Pointer  # the addresses of a prologue's further operands
     table: Pointer
 
     @classmethod
-    def read(cls, arguments: Pointer) -> Self:
-        return cls(*arguments.pointers(len(cls._fields)))
+    def read(cls, arguments: Pointer, convolution: int = 0) -> Self:
+        """A chain's step has all but the table for each convolution in turn."""
+        return cls(*arguments.words(convolution * (len(cls._fields) - 1)).pointers(len(cls._fields)))
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,8 @@ class Layer:
     target: View
     residual: View | None = None
     epilogue: Epilogue = Epilogue()
+    prologue: Prologue | None = None
+    pooled: bool = False  # the target holds the maximum of each 2×2 block of outputs
 
     @property
     def corner(self) -> int:

@@ -30,7 +30,7 @@ class MatmulKernel(Routine):
             pointers, matrix = moved(pointers, axis, matrix % axis.extent), matrix // axis.extent
         (target, left, right), cell = pointers, self.grid.cell(item % self.grid.items)
         with fn.loop(cell.panels[1], cell.panels[0]) as panel:
-            at = Operands(left, target, fn.null, right + panel * self.product.tiling.width, fn.null, fn.null, fn.null)
+            at = Operands(left, target, fn.null, right + panel * self.product.tiling.width, *[fn.null] * 4)
             self.product.multiply(fn, at, cell.tiles, panel, fn.null)
 
 

@@ -18,12 +18,13 @@ from autotune.problem import ConvShape
 
 # Tiles that keep the FMA units busy without a spill, the usual winner first.
 GOOD_TILES = {
-    "avx512": ("7x2", "6x4", "8x3", "14x1"),
-    "avx2": ("6x2", "4x3", "12x1"),
+    "avx512": ("7x2", "6x4", "8x3", "12x1"),
+    "avx2": ("6x2", "4x3", "8x1"),
     "neon": ("6x4", "8x3", "10x2"),
     "generic": ("4x2", "3x3", "8x1"),
 }
 _MOST_PREFETCHES = 8
+_STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Tiling:
 def default_tile(rows: int, channels: int, target: Target) -> str:
     """The good tile that wastes least on this product."""
     if rows <= 2:  # nothing to reuse, so read the weights in long lines
-        return f"{rows}x{8 if rows == 1 else 4}"
+        return f"{rows}x{min(8 if rows == 1 else 4, 64 // target.lanes)}"
 
     def cost(tile: str) -> float:
         tiling = Tiling.of(rows, channels, tile, target)
@@ -128,9 +129,15 @@ class Product:
     @classmethod
     def of(cls, tiling: Tiling, tile: Tile, sharers: int, weight_floats: int) -> Self:
         """At small batches weights come from memory, so each tile fetches its share of the next panel."""
+        if tiling.rows.total == 1 and tile.runs.length >= 16 * _STREAMS:
+            # Nothing is reused, and the hardware fetches several streams faster than it does one.
+            return cls(tiling, replace(tile, runs=replace(tile.runs, streams=_STREAMS)), sharers)
         lines = ceil_div(tile.runs.unroll * tiling.width, LINE * sharers)
         worthwhile = lines <= _MOST_PREFETCHES and weight_floats > 2048
-        return cls(tiling, replace(tile, prefetches=lines if worthwhile else 0), sharers)
+        if not worthwhile:
+            return cls(tiling, tile, sharers)
+        step = ceil_div(tile.runs.unroll * tiling.width, sharers) if tile.rows > 10 and tile.source_pitch is None else 0
+        return cls(tiling, replace(tile, prefetches=lines, fixed_step=step), sharers)
 
     @classmethod
     def into(
@@ -159,7 +166,10 @@ class Product:
         ahead: Pointer,
         carry: Carry | None = None,
     ) -> None:
-        """One panel, at `at.weights`, times a range of tiles. The other operands are at row 0 and channel 0."""
+        """One panel, at `at.weights`, times a range of tiles. The other operands are at row 0 and channel 0.
+
+        If the tiles' taps are listed, the lists stand in for the workspace.
+        """
         column = panel * self.tiling.width
         at = at._replace(target=at.target + column, residual=at.residual + column, constants=at.constants + column)
         last = self.tiling.panels - 1
@@ -192,6 +202,7 @@ class Product:
                     at.constants,
                     ahead + (index - first) * share,
                     step,
+                    at.workspace + index * tile.runs.list_pitch if tile.runs.listed else fn.null,
                     carry.sums + row * tile.partial_pitch,
                     carry.calls_before,
                     carry.calls_after,

@@ -17,10 +17,16 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Runs:
-    """Where one pixel's inputs lie: runs of `length` adjacent floats, under loops of (count, step)."""
+    """Where one pixel's inputs lie: runs of `length` adjacent floats, under loops of (count, step).
+
+    With `listed` taps, each tile has a row in a table instead: how many of the taps it needs, then each
+    one's offset and number.
+    """
 
     length: int
     loops: tuple[tuple[int, int], ...] = ()
+    listed: int = 0
+    streams: int = 1  # equal parts of a run that are read side by side
 
     @classmethod
     def of(cls, layer: Layer) -> Self:
@@ -37,7 +43,11 @@ class Runs:
 
     @property
     def depth(self) -> int:
-        return self.length * math.prod(count for count, _ in self.loops)
+        return self.length * (self.listed or math.prod(count for count, _ in self.loops))
+
+    @property
+    def list_pitch(self) -> int:
+        return 1 + 2 * self.listed
 
     @property
     def unroll(self) -> int:
@@ -45,7 +55,7 @@ class Runs:
             return self.length
         return next((factor for factor in (UNROLL, 3, 7, 5) if self.length % factor == 0), UNROLL)
 
-    def chunks(self, fn: Function) -> Iterator[tuple[Index, Index, int]]:
+    def chunks(self, fn: Function, taps: Pointer) -> Iterator[tuple[Index, Index, int]]:
         """Loop over the reduction, giving the offset in the source, the index in the weights and a length."""
         with ExitStack() as loops:
             offset: Index = 0
@@ -53,8 +63,15 @@ class Runs:
             for count, step in self.loops:
                 index = loops.enter_context(fn.loop(count))
                 offset, run = offset + index * step, run * count + index
-            for start, length in fn.chunks(self.length, self.unroll):
-                yield offset + start, run * self.length + start, length
+            if self.listed:
+                entry = taps + 1 + loops.enter_context(fn.loop(taps.int32())) * 2
+                offset, run = entry.int32(0), entry.int32(1)
+            part = self.length // self.streams
+            for start, length in fn.chunks(part, self.unroll if self.streams == 1 else 1):
+                for first in range(0, part * self.streams, part):
+                    yield offset + start + first, run * self.length + start + first, length
+            if rest := self.length % self.streams:
+                yield offset + (self.length - rest), run * self.length + (self.length - rest), rest
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,7 @@ class Tile(Routine):
     prefetches: int = 0  # lines of the next panel asked for in each turn of the inner loop
     partial_pitch: int = 0  # when the reduction takes several calls: of the sums carried between them
     padded_weights: bool = True
+    fixed_step: int = 0  # in place of `ahead_step`, where the pixels' addresses leave no register for it
 
     @property
     def label(self) -> str:
@@ -91,6 +109,7 @@ class Tile(Routine):
         constants: Pointer,
         ahead: Pointer,
         ahead_step: Int,
+        taps: Pointer,
         partial: Pointer,
         calls_before: Int,
         calls_after: Int,
@@ -109,7 +128,7 @@ class Tile(Routine):
         with fn.when(calls_after.equals(0) if carried else True):
             self._prefetch_results(target, residual, table)
 
-        self._accumulate(fn, self._pixels(source, self.source_pitch, table, 0), weights, sums, ahead, ahead_step)
+        self._accumulate(fn, self._pixels(source, self.source_pitch, table, 0), weights, sums, ahead, ahead_step, taps)
 
         with fn.when(calls_after > 0 if carried else False):
             for place, total in carried:
@@ -139,15 +158,16 @@ class Tile(Routine):
         sums: Sequence[Sequence[Register]],
         ahead: Pointer,
         ahead_step: Int,
+        taps: Pointer,
     ) -> None:
         pixels = list(sources)
-        fetched = fn.counter(0)
-        for offset, first, length in self.runs.chunks(fn):
+        upcoming = fn.counter(0)
+        upcoming.set_pointer(ahead)
+        for offset, first, length in self.runs.chunks(fn, taps):
             if self.prefetches:
-                position = fetched.word()
                 for line in range(self.prefetches):
-                    (ahead + position + line * LINE).prefetch(2)
-                fetched.set_word(position + ahead_step)
+                    (upcoming.pointer() + line * LINE).prefetch(2)
+                upcoming.set_pointer(upcoming.pointer() + (self.fixed_step or ahead_step))
             inputs, block = [pixel + offset for pixel in pixels], panel + first * self.weight_pitch
             for k in range(length):
                 weights = [
@@ -156,10 +176,15 @@ class Tile(Routine):
                     )
                     for column in range(0, self.width, fn.lanes)
                 ]
-                for pixel, totals in zip(inputs, sums, strict=True):
-                    value = (pixel + k).broadcast(fn.lanes)
+                # Arm needs its order spelled out. Each input is loaded a row early, for cores that run in order.
+                early = not fn.target.is_x86 and (self.rows + 1) * len(weights) + 2 <= fn.target.registers
+                values = [(pixel + k).broadcast(fn.lanes) for pixel in inputs[:early]]
+                for row, totals in enumerate(sums):
+                    values += [(pixel + k).broadcast(fn.lanes) for pixel in inputs[row + early : row + early + 1]]
                     for total, weight in zip(totals, weights, strict=True):
-                        total.add_product(value, weight)
+                        total.add_product(values[row], weight)
+                    if not fn.target.is_x86:
+                        fn.settle(totals)
 
     def _store(
         self,

@@ -9,53 +9,83 @@ from autotune.jit.target import Target
 from autotune.kernels.registry import schedule
 from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer
-from autotune.predict.defaults import default_config
-from autotune.problem import Config, ConvShape, Problem
+from autotune.predict.defaults import default_config, fuses_by_default
+from autotune.problem import Config, ConvShape, Lineup, Problem, Unit, units
+
+_Note = tuple[str, str]  # what is the matter with some layers, and the particulars of one
 
 
 class Chooser:
     def __init__(self, plan: Plan | None, threads: int, target: Target, machine: Machine) -> None:
         self.threads, self._target, self._machine = threads, target, machine
         self._entries: dict[tuple[int, ...], list[PlanLayer]] | None = None
+        self._groups: dict[int | None, list[PlanLayer]] = {}
         if plan and (differences := machine.cpu_differences(plan.machine)):
             warn(f"the plan was made on another CPU ({'; '.join(differences)}): using defaults. Run tune-network here")
         elif plan:
             self._entries = {}
             for entry in plan.layers:
                 self._entries.setdefault(_filter(entry.shape), []).append(entry)
+                if entry.group is not None:
+                    self._groups.setdefault(entry.group, []).append(entry)
 
     def default(self, problem: Problem) -> Config:
         return default_config(problem, self.threads, self._target, self._machine)
 
-    def choose(self, layers: Sequence[tuple[str, Problem]]) -> list[Config]:
-        if self._entries is None:
-            return [self.default(problem) for _, problem in layers]
-        configs: list[Config] = []
+    def fuses(self, members: Sequence[Problem]) -> bool:
+        """Whether these layers run as one by default."""
+        return fuses_by_default(members, self.threads, self._target, self._machine)
+
+    def choose(self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit] = ()) -> Lineup:
+        """`chains` are the layers that could be fused."""
+        entries = [self._nearest(name, problem) for name, problem in layers]
+
+        def is_fused(chain: Unit) -> bool:
+            if not any(entries[index] for index in chain):
+                return self.fuses([layers[index][1] for index in chain])
+            return self._group([layers[index] for index in chain]) is not None
+
+        lineup: dict[Unit, Config] = {}
         notes: dict[str, list[str]] = {}
-        for name, problem in layers:
-            config, note = self._fit(name, problem, self._entries.get(_filter(problem.shape), []))
-            configs.append(config)
-            if note:
-                notes.setdefault(note[0], []).append(f"{name!r} {note[1]}")
+        for unit in units(len(layers), filter(is_fused, chains)):
+            members = [layers[index] for index in unit]
+            found = self._group(members) if len(unit) > 1 else [entry for entry in [entries[unit[0]]] if entry]
+            lineup[unit], note = self._fit(Problem.joining([problem for _, problem in members]), found or [])
+            if note and self._entries is not None:
+                notes.setdefault(note[0], []).extend(f"{name!r} {note[1]}" for name, _ in members)
         if notes:
             parts = [
                 f"{len(found)} of {len(layers)} layers {what}, such as {found[0]}" for what, found in notes.items()
             ]
             warn(f"the plan does not fit: {'; '.join(parts)}. Run tune-network on this model at this input size")
-        return configs
+        return lineup
 
-    def _fit(self, name: str, problem: Problem, entries: list[PlanLayer]) -> tuple[Config, tuple[str, str] | None]:
-        shape = problem.shape
+    def _nearest(self, name: str, problem: Problem) -> PlanLayer | None:
+        entries = (self._entries or {}).get(_filter(problem.shape), [])
+        return min(entries, key=lambda entry: _distance(name, problem, entry), default=None)
+
+    def _group(self, members: Sequence[tuple[str, Problem]]) -> list[PlanLayer] | None:
+        """The plan's group for these layers, if it fuses just these, and all its entries agree on how."""
+        depthwise = next(member for member in members if member[1].shape.groups > 1)
+        entry = self._nearest(*depthwise)
+        group = self._groups.get(entry.group, []) if entry else []
+        same = [_filter(entry.shape) for entry in group] == [_filter(problem.shape) for _, problem in members]
+        return group if same and len({entry.config for entry in group}) == 1 else None
+
+    def _fit(self, problem: Problem, entries: Sequence[PlanLayer]) -> tuple[Config, _Note | None]:
         if not entries:
-            return self.default(problem), ("are not in it, and use defaults", f"({shape})")
-        entry = min(entries, key=lambda entry: _distance(name, problem, entry))
+            return self.default(problem), ("are not in it, and use defaults", f"({problem.shape_text})")
+        entry = entries[0]
+        if len(entries) == 1 and len(self._groups.get(entry.group, ())) > 1:
+            return self.default(problem), ("cannot run fused as it says, and use defaults", f"(group {entry.group})")
         config = replace(entry.config, threads=min(entry.threads, self.threads))
         try:
-            schedule(shape, config, self._target)
+            schedule(problem.chain, config, self._target)
         except AutotuneError as error:
             return self.default(problem), ("have settings that cannot run, and use defaults", f"({error})")
-        if entry.shape != shape:
-            return config, ("were tuned at another size, and borrow the nearest", f"({shape}, tuned as {entry.shape})")
+        if entry.shape != problem.shape:
+            particulars = f"({problem.shape}, tuned as {entry.shape})"
+            return config, ("were tuned at another size, and borrow the nearest", particulars)
         return config, None
 
 

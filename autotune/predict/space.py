@@ -1,5 +1,6 @@
 """Search spaces: the values that each algorithm's knobs may take, read from TOML."""
 
+import contextlib
 import itertools
 import math
 import tomllib
@@ -10,7 +11,7 @@ from autotune import folders
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe, read_text
 from autotune.jit.target import ISAS, Target
-from autotune.kernels.registry import ALGORITHMS, algorithm_named
+from autotune.kernels.registry import ALGORITHMS, algorithm_named, defaults, refusal, schedule
 from autotune.problem import Config, Problem
 
 _MOST_COMBINATIONS = 100_000
@@ -36,9 +37,6 @@ class Space:
             for name, knobs in _read(file, target).items():
                 values[name] |= knobs
                 overridden.add(name)
-                if math.prod(map(len, values[name].values())) > _MOST_COMBINATIONS:
-                    place = describe(file, "search space")
-                    raise AutotuneError(f"{place} gives {name} over {_MOST_COMBINATIONS:,} combinations: list fewer")
         names = tuple(
             dict.fromkeys(algorithm_named(name).name for name in (ALGORITHMS if algorithms is None else algorithms))
         )
@@ -54,16 +52,27 @@ class Space:
 
     def algorithms_for(self, problem: Problem) -> list[str]:
         """`direct` stands in where none of the chosen algorithms applies."""
-        return [name for name in self.algorithms if not ALGORITHMS[name].refusal(problem.shape)] or ["direct"]
+        return [name for name in self.algorithms if not refusal(name, problem.chain)] or ["direct"]
+
+    def takes_chain(self, problem: Problem) -> bool:
+        """Whether fusing these layers is among the choices. Layers can always run apart instead."""
+        if "direct" not in self.algorithms:
+            return False
+        for config in self.configs(problem, "direct", self.thread_counts[-1]):
+            with contextlib.suppress(AutotuneError):
+                return bool(schedule(problem.chain, config, self.target))
+        return False
 
     def knobs(self, problem: Problem, name: str) -> Values:
         """Only those that matter to this problem."""
-        return {knob: self.values[name][knob] for knob in ALGORITHMS[name].defaults(problem.shape, 1, self.target)}
+        return {knob: self.values[name][knob] for knob in defaults(name, problem.chain, 1, self.target)}
 
     def configs(self, problem: Problem, name: str, threads: int) -> Iterator[Config]:
         """The algorithm's own default, unless a user's file has the say, then every combination. Some are not legal."""
         if name not in self.overridden:
-            yield Config.of(name, ALGORITHMS[name].defaults(problem.shape, threads, self.target), threads)
+            yield Config.of(name, defaults(name, problem.chain, threads, self.target), threads)
+        if math.prod(map(len, self.knobs(problem, name).values())) > _MOST_COMBINATIONS:
+            raise AutotuneError(f"the search space gives {name} over {_MOST_COMBINATIONS:,} combinations: list fewer")
         choices = ([(knob, value) for value in values] for knob, values in sorted(self.knobs(problem, name).items()))
         yield from (Config(name, knobs, threads) for knobs in itertools.product(*choices))
 

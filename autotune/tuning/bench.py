@@ -71,12 +71,12 @@ class Bench:
         sound = []
         # Equal packings go together, so that the weights are packed once for all of them.
         for entrant in sorted(
-            entrants[: len(candidates)], key=lambda entrant: repr(entrant.candidate.schedule.packing)
+            entrants[: len(candidates)], key=lambda entrant: repr(entrant.candidate.schedule.packings)
         ):
             candidate = entrant.candidate
             if failure := self._workers.failure(entrant.kernels):
                 yield candidate, replace(_trial(candidate), status="compile_error", detail=failure)
-            elif fault := fixture.fault(candidate.schedule.packing, entrant.steps, threads, library, self._team):
+            elif fault := fixture.fault(candidate.schedule.packings, entrant.steps, threads, library, self._team):
                 yield candidate, replace(_trial(candidate), status="wrong_result", detail=fault)
             else:
                 sound.append(entrant)
@@ -108,15 +108,15 @@ class Bench:
         steps, threads = [step for entrant in running for step in entrant.steps], entrants[0].candidate.config.threads
         scratch, workspace = scratch_for(steps, threads), memory.zeros(max(step.workspace for step in steps))
         scratch[:], workspace[:] = 0, 0  # page faults are no part of a layer's time
-        self._reserve(max(entrant.candidate.schedule.packing.floats for entrant in running))
-        refilling = Call(refill, (fixture.source.address, fixture.original.address), threads)
+        self._reserve(max(sum(p.floats + LINE for p in entrant.candidate.schedule.packings) for entrant in running))
+        refilling = Call(refill, np.array([fixture.source.address, fixture.original.address]), threads)
         deadline = time.perf_counter() + _RACE_SECONDS
         for done in range(1, _ROUNDS + 1):
             order = [running[index] for index in self._random.permutation(len(running))]
             calls, spans = [], []
             # With several threads, an untimed first turn gives the workers time to wake.
             for entrant in [*order[-1:] * (threads > 1 or done == 1), *order]:
-                weights = self._cold_weights(entrant.candidate.schedule.packing.floats)
+                weights = [self._cold_weights(packing.floats) for packing in entrant.candidate.schedule.packings]
                 calls += [refilling, *fixture.calls(entrant.steps, threads, weights, memory.address(workspace))]
                 spans.append(slice(len(calls) - len(entrant.steps), len(calls)))
             stretch = Stretch(calls, library, scratch)
@@ -144,7 +144,7 @@ class Bench:
         return memory.address(self._cold) + 4 * (self._cursor - round_up(floats, LINE))
 
     def _enter(self, candidate: Candidate) -> Entrant:
-        return Entrant(candidate, candidate.schedule.steps(self._fixture(candidate.problem).layer))
+        return Entrant(candidate, candidate.schedule.steps(self._fixture(candidate.problem).layers))
 
     def _refill(self, problem: Problem) -> Step:
         fixture = self._fixture(problem)

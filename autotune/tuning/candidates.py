@@ -24,7 +24,7 @@ class Candidate:
     @classmethod
     def settle(cls, problem: Problem, config: Config, target: Target, machine: Machine) -> "Candidate | None":
         try:
-            return cls(problem, config, schedule(problem.shape, config, target), machine)
+            return cls(problem, config, schedule(problem.chain, config, target), machine)
         except AutotuneError:
             return None
 

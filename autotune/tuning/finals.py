@@ -1,21 +1,20 @@
 """Timing choices inside the running network, where caches and neighbours are real."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.engine.program import Program, recipes
+from autotune.engine.blueprint import Blueprint
+from autotune.engine.program import Program
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
-from autotune.graph.ops import Conv, Graph
+from autotune.graph.ops import Graph
 from autotune.predict.choices import Chooser
-from autotune.problem import Config, Problem
+from autotune.problem import Lineup, Unit
 from autotune.tuning.workers import Workers
-
-Choices = Mapping[Problem, Config]
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 60
 _QUICK_MS = 60  # a quicker network's buffers would have stayed in cache, so each timed run follows an untimed one
@@ -34,18 +33,9 @@ class Timing:
     def total_ms(self) -> float:
         return float(np.median(self.totals_ms))
 
-    def of(self, problem: Problem) -> NDArray[np.float64]:
-        """For each round, the time of all the layers with this problem."""
-        ours = [part.problem == problem and part.layer is not None for part in self.program.parts]
-        return np.asarray(self.parts_ms[:, ours].sum(axis=1))
-
-    def layers_ms(self) -> dict[int, float]:
-        medians = np.median(self.parts_ms, axis=0)
-        return {
-            part.layer: float(ms)
-            for part, ms in zip(self.program.parts, medians, strict=True)
-            if part.layer is not None
-        }
+    def of(self, unit: Unit) -> NDArray[np.float64]:
+        """Its time in each round."""
+        return np.asarray(self.parts_ms[:, [part.unit == unit for part in self.program.parts]].sum(axis=1))
 
 
 class Track:
@@ -61,14 +51,11 @@ class Track:
             for name, slot in graph.inputs.items()
         }
 
-    def build(self, choices: Choices) -> Program:
-        def choose(op: Conv) -> Config:
-            return (choices.get(op.problem) if op.planned else None) or self._chooser.default(op.problem)
-
-        cache, threads = self._workers.cache, self._chooser.threads
-        _, native = recipes(self.graph, choose, threads, cache)
-        self._workers.compile(step.kernel for recipe in native.values() for step in recipe.steps)
-        return Program(self.graph, choose, threads, cache, self._weights)
+    def build(self, lineup: Lineup) -> Program:
+        chooser, cache = self._chooser, self._workers.cache
+        blueprint = Blueprint(self.graph, lineup, chooser.default, chooser.threads, cache.target)
+        self._workers.compile(step.kernel for step in blueprint.steps)
+        return Program(blueprint, cache, self._weights)
 
     def race(self, programs: Sequence[Program], deadline: float, tick: Callable[[], None]) -> list[Timing]:
         rounds: list[list[NDArray[np.float64]]] = []

@@ -1,10 +1,10 @@
 """One problem set up alone with random data, to check candidates on and then to time them."""
 
 import functools
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from autotune.engine import memory
 from autotune.engine.team import Call, Stretch, Team
@@ -12,7 +12,7 @@ from autotune.jit.library import Library
 from autotune.kernels.algorithm import Packing
 from autotune.kernels.expression import X, operand
 from autotune.kernels.layer import Epilogue, Layer, pack_constants
-from autotune.kernels.layout import Step, View, staggered
+from autotune.kernels.layout import Floats, Step, Table, View, staggered
 from autotune.problem import Problem
 from autotune.tuning.reference import convolve
 
@@ -52,30 +52,39 @@ class Fixture:
     """`margin` adds a border to the outputs and spare channels to every tensor, as neighbours in a network do."""
 
     def __init__(self, problem: Problem, seed: int = 0, margin: int = 0) -> None:
-        self.problem, shape, random = problem, problem.shape, np.random.default_rng(seed)
-        out_shape = shape.batch, shape.out_height, shape.out_width, shape.out_channels
-        self.source = Image((shape.batch, shape.in_height, shape.in_width, shape.in_channels), shape.pads, margin)
-        self.source.padded[..., : shape.in_channels] = 0
+        self.problem, first, last, random = problem, problem.chain[0], problem.chain[-1], np.random.default_rng(seed)
+        out_shape = last.batch, last.out_height, last.out_width, last.out_channels
+        self.source = Image((first.batch, first.in_height, first.in_width, first.in_channels), first.pads, margin)
+        self.source.padded[..., : first.in_channels] = 0
         self.target = Image(out_shape, (margin,) * 4, margin)
         self.residual = Image(out_shape, (0, margin, 0, 0), 2 * margin) if problem.residual else None
-        self.weights = np.empty(shape.weight_shape, np.float32)
-        bias = np.empty(shape.out_channels, np.float32)
-        for array in self.source.pixels, self.weights, bias, *([self.residual.pixels] if self.residual else []):
-            array[...] = 2 * random.random(array.shape, np.float32) - 1
-        self.weights *= np.float32(3 / np.sqrt(shape.depth))
-        self.constants = pack_constants([bias])
 
-        total = X + operand(1) if problem.residual else X
-        # A clamp that costs what any does, and hides no wrong value.
-        expr = total.clamp(-1e30) if problem.activation == "clamp" else total * total.apply("sigmoid")
-        residual = self.residual.view if self.residual else None
-        self.layer = Layer(shape, self.source.view, self.target.view, residual, Epilogue(expr, problem.residual))
-        self._packed: tuple[Packing, Guarded] | None = None
+        def signed(shape: Sequence[int], scale: float = 1) -> Floats:
+            return (random.random(shape, np.float32) - np.float32(0.5)) * np.float32(2 * scale)
+
+        for image in filter(None, (self.source, self.residual)):
+            image.pixels[...] = signed(image.pixels.shape)
+        self.weights = [signed(shape.weight_shape, 3 / np.sqrt(shape.depth)) for shape in problem.chain]
+        self.constants = [memory.placed(pack_constants([signed([shape.out_channels])])) for shape in problem.chain]
+        self.layers = [self._layer(number) for number in range(len(problem.chain))]
+        self._placed: weakref.WeakKeyDictionary[Step, list[Table]] = weakref.WeakKeyDictionary()
+        self._packed: tuple[Sequence[Packing], list[Guarded]] = (), []
+
+    def _layer(self, number: int) -> Layer:
+        chain = self.problem.chain
+        residual = self.residual if number == len(chain) - 1 else None
+        total = X + operand(1) if residual else X
+        # The 1×1 that ends a chain seldom has more than a clamp.
+        is_linear = number > 0 and chain[number].groups == 1
+        # This clamp costs what any does, and hides no wrong value.
+        expr = total.clamp(-1e30) if self.problem.activation == "clamp" or is_linear else total * total.apply("sigmoid")
+        view = residual.view if residual else None
+        return Layer(chain[number], self.source.view, self.target.view, view, Epilogue(expr, bool(residual)))
 
     @property
     def floats(self) -> int:
         """About how much memory this holds."""
-        return 2 * self.source.data.size + 3 * self.target.data.size + 4 * self.weights.size
+        return 2 * self.source.data.size + 3 * self.target.data.size + 4 * sum(weights.size for weights in self.weights)
 
     @functools.cached_property
     def original(self) -> Image:
@@ -85,41 +94,52 @@ class Fixture:
         return image
 
     @functools.cached_property
-    def expected(self) -> NDArray[np.float32]:
-        shape = self.problem.shape
-        total = convolve(shape, self.source.pixels, self.weights) + self.constants[0, : shape.out_channels]
-        if self.residual:
-            total += self.residual.pixels
-        return (total if self.problem.activation == "clamp" else total / (1 + np.exp(-total))).astype(np.float32)
+    def expected(self) -> Floats:
+        values = self.source.pixels.astype(np.float64)
+        for layer, weights, constants in zip(self.layers, self.weights, self.constants, strict=True):
+            values = convolve(layer.shape, values, weights) + constants[0, : layer.shape.out_channels]
+            if self.residual and layer.residual:
+                values += self.residual.pixels
+            if layer.epilogue.expr.is_costly:
+                values /= 1 + np.exp(-values)
+        return values.astype(np.float32)
 
-    def calls(self, steps: Sequence[Step], threads: int, weights: int, workspace: int) -> list[Call]:
-        residual = self.residual.address if self.residual else 0
-        operands = (
-            self.source.address,
-            self.target.address,
-            residual,
-            weights,
-            memory.address(self.constants),
-            workspace,
-        )
-        return [Call(step, operands, threads) for step in steps]
+    def calls(self, steps: Sequence[Step], threads: int, weights: Sequence[int], workspace: int) -> list[Call]:
+        """`weights` has the address of each convolution's."""
+        tensors = self.source.address, self.target.address, self.residual.address if self.residual else 0
+        rows = zip(weights, map(memory.address, self.constants), strict=True)
+        operands = tuple(address for row in rows for address in (*tensors, *row, workspace, 0))
+        return [Call(step, memory.placed(np.array([*operands, *self._tables(step)])), threads) for step in steps]
 
-    def fault(self, packing: Packing, steps: Sequence[Step], threads: int, library: Library, team: Team) -> str | None:
+    def _tables(self, step: Step) -> list[int]:
+        """Their addresses, which hold while the step lives."""
+        if step not in self._placed:
+            self._placed[step] = [memory.placed(table) for table in step.tables]
+        return [memory.address(table) for table in self._placed[step]]
+
+    def packed(self, packings: Sequence[Packing]) -> list[Guarded]:
+        if self._packed[0] != packings:
+            self._packed = packings, [Guarded(packing.floats) for packing in packings]
+            for packing, weights, buffer in zip(packings, self.weights, self._packed[1], strict=True):
+                packing.pack(weights, buffer.data)
+        return self._packed[1]
+
+    def fault(
+        self, packings: Sequence[Packing], steps: Sequence[Step], threads: int, library: Library, team: Team
+    ) -> str | None:
         """Run the steps once, and say what is wrong with what they did."""
-        if self._packed is None or self._packed[0] != packing:
-            self._packed = packing, Guarded(packing.floats)
-            packing.pack(self.weights, self._packed[1].data)
-        floats = max(step.scratch for step in steps)
+        weights, floats = self.packed(packings), max(step.scratch for step in steps)
         pitch = staggered(floats + _GUARD)
         scratch, workspace = Guarded(threads * pitch), Guarded(max(step.workspace for step in steps))
         rows = scratch.data.reshape(threads, pitch)
         self.target.data[:] = np.nan
-        team.run(Stretch(self.calls(steps, threads, self._packed[1].address, workspace.address), library, rows))
+        calls = self.calls(steps, threads, [buffer.address for buffer in weights], workspace.address)
+        team.run(Stretch(calls, library, rows))
 
         error = float(np.abs(self.target.pixels - self.expected).max() / np.abs(self.expected).max())
         if not error <= TOLERANCE:
             return f"the result is off by {error:.1e} of the largest output"
-        buffers = self.source, self.target, scratch, workspace, self._packed[1], self.residual or self.source
+        buffers = self.source, self.target, scratch, workspace, *weights, self.residual or self.source
         spilled = self.target.data.size - np.count_nonzero(np.isnan(self.target.data)) > self.target.pixels.size
         if spilled or not np.isnan(rows[:, floats:]).all() or not all(buffer.intact for buffer in buffers):
             return "it wrote outside its buffers"

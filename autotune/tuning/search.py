@@ -23,7 +23,7 @@ _ASKS_PER_PICK = 3  # of Optuna's proposals, the cost model lets one in this man
 
 class Search:
     def __init__(self, problem: Problem, space: Space, machine: Machine, objective: Objective, seed: int) -> None:
-        self.problem, self._space, self._machine, self._objective = problem, space, machine, objective
+        self.problem, self._space, self._machine, self.objective = problem, space, machine, objective
         self.algorithms = space.algorithms_for(problem)
         self._random = np.random.default_rng(seed)
         self._tried: dict[Hashable, tuple[Candidate, Trial]] = {}
@@ -56,9 +56,12 @@ class Search:
         return sorted((row for row in self._tried.values() if row[1].status == "ok"), key=lambda row: self.cost(row[1]))
 
     def cost(self, trial: Trial) -> float:
+        return float(self.objective(*self.figures(trial)))
+
+    def figures(self, trial: Trial) -> tuple[float, float]:
         """Trials at one thread count compare through their references. Across counts, their usual drift decides."""
-        drift = statistics.median(self._drifts[trial.config.threads] or [1.0])
-        return float(self._objective(*(figure * drift for figure in steady(trial))))
+        drift, (time_ms, energy_mj) = statistics.median(self._drifts[trial.config.threads] or [1.0]), steady(trial)
+        return time_ms * drift, energy_mj * drift
 
     def leader(self, threads: int) -> tuple[Candidate, Trial] | None:
         return next((row for row in self.ranking() if row[0].config.threads == threads), None)
@@ -101,7 +104,7 @@ class Search:
         """Up to `count` candidates that have not been tried. None at all means that the space is exhausted."""
         pool = list(self._pool.values())
         predicted = model.predict(self._described)
-        costs = np.log(self._objective(predicted[..., 0], predicted[..., 1]))
+        costs = np.log(self.objective(predicted[..., 0], predicted[..., 1]))
         untried = np.array([candidate.key not in self._tried for candidate in pool])
         picks: list[Candidate] = []
 

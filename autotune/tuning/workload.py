@@ -15,7 +15,7 @@ from autotune.graph.lowering import lower
 from autotune.graph.model import Model, ModelLike, load_model
 from autotune.graph.ops import Graph
 from autotune.graph.values import Shape
-from autotune.problem import Problem
+from autotune.problem import Problem, Unit
 from autotune.shape_lists import is_shape_list, read_shape_list
 
 # The shape of a model's only input, or shapes by input name.
@@ -25,10 +25,32 @@ _MOST_REPEATS = 64  # a log may hold one call a million times, and each repeat i
 
 
 @dataclass(frozen=True)
+class Section:
+    """A model at one input size, or a list, which has no graph."""
+
+    layers: list[tuple[str, Problem]]
+    graph: Graph | None = None
+
+    @property
+    def chains(self) -> list[Unit]:
+        return self.graph.chains if self.graph else []
+
+    def problem(self, unit: Unit) -> Problem:
+        return Problem.joining([self.layers[index][1] for index in unit])
+
+
+@dataclass(frozen=True)
 class Workload:
     label: str
-    graphs: list[Graph]
-    layers: list[tuple[str, Problem]]  # those of each graph in turn, or a list's, which has no graph
+    sections: list[Section]
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [section.graph for section in self.sections if section.graph]
+
+    @property
+    def layers(self) -> list[tuple[str, Problem]]:
+        return [layer for section in self.sections for layer in section.layers]
 
 
 def load_workload(
@@ -46,7 +68,7 @@ def load_workload(
         tuple(shapes.items()): shapes for shapes in (_shapes(model, batch_size, size) for size in sizes or [{}])
     }
     graphs = [lower(model, shapes) for shapes in distinct.values()]
-    return Workload(model.label, graphs, [(op.name, op.problem) for graph in graphs for op in graph.layers])
+    return Workload(model.label, [Section([(op.name, op.problem) for op in graph.layers], graph) for graph in graphs])
 
 
 def _listed(path: Path, batch_size: int | None) -> Workload:
@@ -57,7 +79,7 @@ def _listed(path: Path, batch_size: int | None) -> Workload:
         for layer in listed
         for _ in range(math.ceil(layer.count * _MOST_REPEATS / most))
     ]
-    return Workload(path.name, [], layers)
+    return Workload(path.name, [Section(layers)])
 
 
 def _is_extent(value: object) -> bool:

@@ -5,6 +5,7 @@ outputs; the rows of a register tile are several of those.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Index, Int, Pointer, choose, minimum
@@ -16,19 +17,36 @@ from autotune.kernels.winograd.transforms import InputTransform, OutputTransform
 TILE_COLUMNS = 5  # of the table: source, target and residual offsets, then real rows and columns
 
 
+class Phase(NamedTuple):
+    """Every other row or column of a strided convolution's input, or all of a dense one's."""
+
+    corner: int
+    rows_short: int  # an odd kernel has one tap fewer in its second phase, and so needs one input fewer
+    columns_short: int
+
+
 @dataclass(frozen=True)
 class Scatter:
     """Transforms a range of tiles into planes."""
 
     transform: InputTransform
-    corner: int
+    phases: tuple[Phase, ...]
     tile_pitch: int
 
     def emit(self, fn: Function, at: Operands, planes: Pointer, first: Index, stop: Index) -> None:
         with fn.loop(stop, first) as tile:
             entry = at.table + tile * TILE_COLUMNS
-            source = at.source + self.corner + entry.int32(0)
-            fn.call(self.transform, source, planes + tile * self.tile_pitch, entry.int32(3), entry.int32(4))
+            # In this order, each phase overwrites the unused lanes that the one before wrote.
+            for number, phase in enumerate(self.phases):
+                source = at.source + phase.corner + entry.int32(0)
+                place = planes + tile * self.tile_pitch + number * self.transform.channels
+                fn.call(
+                    self.transform,
+                    source,
+                    place,
+                    entry.int32(3) - phase.rows_short,
+                    entry.int32(4) - phase.columns_short,
+                )
 
 
 @dataclass(frozen=True)
@@ -81,7 +99,7 @@ class WinogradKernel(Routine):
                 with fn.when(wanted), fn.loop(stop, first) as tile:
                     entry, channel = at.table + tile * TILE_COLUMNS, bundle * width
                     results = at.target + entry.int32(1) + channel, at.residual + entry.int32(2) + channel
-                    sizes = entry.int32(3), entry.int32(4)
+                    sizes = (entry.int32(column) // (1 + gather.pooled) for column in (3, 4))
                     fn.call(gather, products + tile * width, *results, at.constants + channel, *sizes)
 
     def _multiply(

@@ -4,12 +4,14 @@ A tile at the edge overhangs the image. In place of inputs that no real output n
 that one does, so it touches nothing outside the convolution's own padding, and no stale value gets in.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from autotune.jit.function import Function, Routine
-from autotune.jit.values import Int, Pointer, minimum
+from autotune.jit.values import Int, Pointer, Vector, minimum
 from autotune.kernels.layer import Epilogue
 from autotune.kernels.layout import LINE, Floats, ceil_div
 from autotune.kernels.winograd.matrices import Axis, apply
@@ -19,20 +21,27 @@ _CHANNELS = 2 * LINE  # transformed together, so that the half-way values stay i
 
 @dataclass(frozen=True)
 class WinogradPacking:
-    """Transformed weights as `[panel][plane][input channel][width]`."""
+    """Transformed weights as `[panel][plane][phase][input channel][width]`."""
 
     shape: tuple[int, int, int, int]
     vertical: Axis
     horizontal: Axis
     width: int
+    phases: tuple[int, int] = 1, 1  # of rows and columns, when they count as further channels
 
     @property
     def floats(self) -> int:
         planes = self.vertical.products * self.horizontal.products
-        return ceil_div(self.shape[0], self.width) * planes * self.shape[1] * self.width
+        return ceil_div(self.shape[0], self.width) * planes * math.prod(self.phases) * self.shape[1] * self.width
 
     def pack(self, weights: Floats, packed: Floats) -> None:
-        outputs, inputs = self.shape[:2]
+        if self.phases != (1, 1):
+            sizes = self.vertical.taps, self.phases[0], self.horizontal.taps, self.phases[1]
+            padded = np.zeros((*self.shape[:2], sizes[0] * sizes[1], sizes[2] * sizes[3]), np.float32)
+            padded[..., : self.shape[2], : self.shape[3]] = weights
+            by_phase = padded.reshape(*self.shape[:2], *sizes).transpose(0, 3, 5, 1, 2, 4)
+            weights = by_phase.reshape(self.shape[0], -1, sizes[0], sizes[2])
+        outputs, inputs = weights.shape[:2]
         transform = np.kron(self.vertical.weights, self.horizontal.weights).astype(np.float32)
         panels = packed.reshape(-1, len(transform), inputs * self.width)
         taps = np.zeros((transform.shape[1], inputs, self.width), np.float32)
@@ -61,7 +70,8 @@ class InputTransform(Routine):
         last_row = (rows - 1) * vertical.stride + (vertical.taps - 1)
         last_column = (columns - 1) * horizontal.stride + (horizontal.taps - 1)
         offsets = [
-            (x if x < horizontal.taps else minimum(x, last_column)) * self.pixel_pitch for x in range(horizontal.span)
+            (x if x < horizontal.taps - 1 else minimum(x, last_column)) * self.pixel_pitch
+            for x in range(horizontal.span)
         ]
         for first, count in fn.chunks(self.channels, _CHANNELS):
             with fn.loop(vertical.span) as y:
@@ -89,6 +99,7 @@ class OutputTransform(Routine):
     residual_pitches: tuple[int, int]
     fewest_columns: int  # in any tile
     epilogue: Epilogue
+    pooled: bool  # then rows and columns count 2×2 blocks, and the epilogue is one that keeps order
 
     def emit(
         self,
@@ -113,14 +124,29 @@ class OutputTransform(Routine):
                 for channel, used in fn.chunks(count, fn.lanes):
                     out = target + y * self.target_pitches[0] + first + channel
                     addend = residual + y * self.residual_pitches[0] + first + channel
-                    half = halfway + y * half_row + channel
-                    self._finish_row(fn, half, out, addend, constants + first + channel, columns, used)
+                    tall = 1 + self.pooled
+                    halves = [halfway + (y * tall + row) * half_row + channel for row in range(tall)]
+                    self._finish_row(fn, halves, out, addend, constants + first + channel, columns, used)
+
+    def _row(self, fn: Function, half: Pointer) -> Iterator[tuple[int, Vector]]:
+        return apply(self.horizontal.results, lambda x: (half + x * _CHANNELS).load(fn.lanes))
 
     def _finish_row(
-        self, fn: Function, half: Pointer, out: Pointer, addend: Pointer, constants: Pointer, columns: Int, used: int
+        self,
+        fn: Function,
+        halves: list[Pointer],
+        out: Pointer,
+        addend: Pointer,
+        constants: Pointer,
+        columns: Int,
+        used: int,
     ) -> None:
         bias = constants.load(fn.lanes)
-        for x, value in apply(self.horizontal.results, lambda x: (half + x * _CHANNELS).load(fn.lanes)):
+        rows = [self._row(fn, half) for half in halves]
+        if self.pooled:
+            top, bottom = map(dict, rows)
+            rows = [((x // 2, top[x].largest(top[x + 1], bottom[x], bottom[x + 1])) for x in range(0, len(top), 2))]
+        for x, value in rows[0]:
             with fn.when(x < self.fewest_columns or columns > x):
                 result = self.epilogue.emit(fn, value + bias, addend + x * self.residual_pitches[1], constants, used)
                 (out + x * self.target_pitches[1]).store(result, used)
