@@ -18,8 +18,8 @@ def default_database() -> Path:
     return (_home() or platformdirs.user_data_path(_APPLICATION)) / "tuning.db"
 
 
-def code_cache() -> Path:
-    return (_home() or platformdirs.user_cache_path(_APPLICATION)) / "code"
+def code_cache(home: Path | None = None) -> Path:
+    return (home or _home() or platformdirs.user_cache_path(_APPLICATION)) / "code"
 
 
 def _home() -> Path | None:

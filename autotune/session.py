@@ -9,21 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from autotune import folders
-from autotune.engine import system
-from autotune.engine.blueprint import Blueprint
+from autotune.deployment import Deployment
 from autotune.engine.program import Program
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
-from autotune.errors import AutotuneError, warn
+from autotune.errors import AutotuneError
 from autotune.files import StrPath
-from autotune.graph.lowering import lower
-from autotune.graph.model import ModelLike, load_model
+from autotune.graph.model import ModelLike
 from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
-from autotune.jit.target import host_target
 from autotune.plan import Plan
-from autotune.predict.choices import Chooser
-from autotune.problem import checked_threads
 
 _MOST_PROGRAMS = 8
 _SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -55,25 +50,15 @@ class Session:
         *,
         weights: StrPath | None = None,
     ) -> None:
-        if isinstance(plan, str | os.PathLike):
-            plan = Plan.load(plan)
-        elif plan is not None and not isinstance(plan, Plan):
-            raise AutotuneError(f"plan must be a Plan or the path of one, not a {type(plan).__name__}")
-        target = host_target()
-        machine = system.this_machine(target)
-        if plan and machine.cpu_differences(plan.machine):
-            threads = _thread_limit(None, threads, machine.cores)
-        else:
-            threads = _thread_limit(plan, threads, machine.cores)
-        self._model = load_model(model, weights)
-        self._chooser = Chooser(plan, threads, target, machine)
+        self._deployment = Deployment(model, plan, threads, weights)
+        self._model, self._target = self._deployment.model, self._deployment.target
         self._weights = PackedWeights()
         self._programs: OrderedDict[tuple[tuple[str, Shape | None], ...], Program] = OrderedDict()
-        self._target, self._cache_folder = target, folders.code_cache()
-        self._team: Team | None = Team(CodeCache(target, self._cache_folder))
+        self._cache_folder = folders.code_cache()
+        self._team: Team | None = Team(CodeCache(self._target, self._cache_folder))
         self._lock = threading.Lock()
         _SESSIONS.add(self)
-        if (shapes := self._expected_shapes(plan)) is not None:
+        for shapes in self._deployment.expected_shapes()[:1]:
             self._program(shapes)
 
     def run(
@@ -115,37 +100,15 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _expected_shapes(self, plan: Plan | None) -> dict[str, Shape] | None:
-        """The size to compile for straight away, if the model or its plan tells."""
-        ports = self._model.inputs
-        for size in plan.sizes if plan else ():
-            if all(port.name in size.inputs and port.fits(size.inputs[port.name]) for port in ports):
-                return {port.name: size.inputs[port.name] for port in ports}
-        shapes = {port.name: shape for port in ports if (shape := port.default_shape()) is not None}
-        is_fixed = all(isinstance(extent, int) for port in ports for extent in port.shape)
-        return shapes if len(shapes) == len(ports) and (is_fixed or plan) else None
-
     def _program(self, shapes: Mapping[str, Shape | None]) -> Program:
         key = tuple(shapes.items())
         if key not in self._programs:
-            graph, chooser = lower(self._model, shapes), self._chooser
-            lineup = chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
-            blueprint = Blueprint(graph, lineup, chooser.default, chooser.threads, self._target)
+            blueprint = self._deployment.blueprint(shapes)
             self._programs[key] = Program(blueprint, CodeCache(self._target, self._cache_folder), self._weights)
             if len(self._programs) > _MOST_PROGRAMS:
                 self._programs.popitem(last=False)
         self._programs.move_to_end(key)
         return self._programs[key]
-
-
-def _thread_limit(plan: Plan | None, threads: int | None, cores: int) -> int:
-    if plan is None:
-        return system.default_threads() if threads is None else checked_threads(threads)
-    most = max([plan.threads, *(layer.threads for layer in plan.layers)])
-    wanted = most if threads is None else checked_threads(threads)
-    if min(wanted, most) > cores:
-        warn(f"the plan has {most} threads, but only {cores} of the cores can be used: capping its threads")
-    return min(wanted, cores)
 
 
 def _after_fork() -> None:

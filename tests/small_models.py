@@ -48,7 +48,9 @@ def error(ours, theirs):
 def forced(plan, algorithm):
     """`plan` with `algorithm`, at its default blocking, wherever it applies."""
     layers = (
-        layer if ALGORITHMS[algorithm].refusal(layer.shape) else replace(layer, algorithm=algorithm, params={})
+        replace(layer, params={}, group=None)
+        if ALGORITHMS[algorithm].refusal(layer.shape)
+        else replace(layer, algorithm=algorithm, params={}, group=None)
         for layer in plan.layers
     )
     return replace(plan, layers=tuple(layers))

@@ -20,7 +20,7 @@ from autotune.store import query
 
 # One candidate a shape, so that the search ends long before the budget does.
 QUICK = "--algorithms", "direct", "--space", "one.toml", "--threads", "1", "--budget", "3000"
-COLUMNS = "layer,shape,algorithm,threads,time_ms,gflops,energy_mj,energy_source,runner_up,margin_percent"
+COLUMNS = "layer,shape,algorithm,threads,time_ms,gflops,energy_mj,energy_source,runner_up,margin_percent,group"
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def files(tmp_path, monkeypatch):
     Path("cut.onnx").write_bytes(Path("m.onnx").read_bytes()[:-500])
     Path("empty.onnx").touch()
     Path("one.toml").write_text(
-        'direct = {tile = "4x2", block = 4, panels = 0, split = "pixels", pixels = 4, rows = 1}'
+        'direct = {tile = "4x2", block = 4, panels = 0, split = "pixels", pixels = 4, rows = 1, padding = "read"}'
     )
     Path("loop").symlink_to("loop")
 

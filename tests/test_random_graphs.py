@@ -11,17 +11,17 @@ from random_layers import random_value
 
 import autotune
 from autotune.jit.target import host_target
-from autotune.kernels.registry import ALGORITHMS, schedule
+from autotune.kernels.registry import ALGORITHMS, refusal, schedule
 from autotune.predict.choices import Chooser
 from autotune.problem import Config
 
 
-def random_config(random, shape, threads):
+def random_config(random, chain, threads):
     while True:
-        algorithm = random.choice([each for each in ALGORITHMS.values() if not each.refusal(shape)])
+        algorithm = random.choice([each for each in ALGORITHMS.values() if not refusal(each.name, chain)])
         params = {name: random_value(random, knob) for name, knob in algorithm.knobs.items()}
         with contextlib.suppress(autotune.AutotuneError):
-            schedule(shape, config := Config.of(algorithm.name, params, threads), host_target())
+            schedule(chain, config := Config.of(algorithm.name, params, threads), host_target())
             return config
 
 
@@ -36,4 +36,5 @@ def test_random_graph_agrees(seed, monkeypatch):
             for feed, outputs in [(feed, session.run(None, feed)) for feed in feeds]:
                 assert_close(outputs, reference.run(None, feed), floor=1.0)
         # A plan may put any algorithm on any layer, so the second session does.
-        monkeypatch.setattr(Chooser, "default", lambda _, problem: random_config(graph.random, problem.shape, 3))
+        monkeypatch.setattr(Chooser, "default", lambda _, problem: random_config(graph.random, problem.chain, 3))
+        monkeypatch.setattr(Chooser, "fuses", lambda *_: graph.random.random() < 0.8)

@@ -26,7 +26,7 @@ MODEL = chain((1, 16, 12, 12), ((16, 3), (16, 3)))
 SPACE = """
 im2col = {tile = "4x2", rows = 24, panels = 0, split = "pixels"}
 gemm = {tile = "4x2", mc = 24, nc = 0, kc = 0, split = "pixels", source = "packed"}
-direct = {tile = "4x2", block = 4, panels = 0, split = "pixels"}
+direct = {tile = "4x2", block = 4, panels = 0, split = "pixels", padding = "read"}
 winograd = {tile = "4x2", m = "2x2", block = 12, panels = 1, schedule = "blocked"}
 """
 
@@ -166,10 +166,10 @@ def spoil(monkeypatch, is_spoilt):
     """Those candidates do only the first of their work items."""
     fault = Fixture.fault
 
-    def spoilt(self, packing, steps, *rest):
-        if is_spoilt(packing):
+    def spoilt(self, packings, steps, *rest):
+        if is_spoilt(packings[0]):
             steps = [*steps[:-1], replace(steps[-1], items=1)]
-        return fault(self, packing, steps, *rest)
+        return fault(self, packings, steps, *rest)
 
     monkeypatch.setattr(Fixture, "fault", spoilt)
 

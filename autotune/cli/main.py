@@ -8,6 +8,7 @@ from typing import NoReturn
 import click
 
 from autotune import __version__
+from autotune.cli.compile import compile
 from autotune.cli.db import db
 from autotune.cli.tune import tune
 from autotune.errors import AutotuneError, AutotuneWarning, printable
@@ -26,6 +27,7 @@ def autotune() -> None:
 
 
 autotune.add_command(tune)
+autotune.add_command(compile)
 autotune.add_command(db)
 
 

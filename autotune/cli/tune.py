@@ -1,14 +1,12 @@
 """`tune-network`, which is also `autotune tune`."""
 
-import itertools
 import os
-import re
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+from autotune.cli import options
 from autotune.errors import AutotuneError, printable
 from autotune.graph.networks import NAMES
 from autotune.problem import DEFAULT_BUDGET_SECONDS
@@ -39,15 +37,9 @@ Examples:
     metavar="SECONDS",
     help="Wall-clock time for the whole command.",
 )
-@click.option("--batch-size", type=int, help="For a free batch dimension.  [default: 1]")
-@click.option(
-    "--input-shape",
-    "input_shapes",
-    multiple=True,
-    metavar="[NAME=]1,3,224,224",
-    help="An input's size. Repeat it for more inputs or more sizes.",
-)
-@click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
+@options.batch_size
+@options.input_shapes
+@options.weights
 @click.option("--algorithms", metavar="LIST", help="Those to try.  [default: im2col,gemm,direct,winograd]")
 @click.option(
     "--objective",
@@ -87,7 +79,7 @@ def tune(
     for other in model, db or folders.default_database(), weights, *spaces:
         if other and os.path.realpath(output) == os.path.realpath(other):
             raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
-    sizes, names = _sizes(input_shapes), None if algorithms is None else algorithms.split(",")
+    sizes, names = options.sizes(input_shapes), None if algorithms is None else algorithms.split(",")
 
     from autotune.report.tuning import layer_table, network_line
     from autotune.tuning.api import Request, run
@@ -104,23 +96,3 @@ def tune(
         f"Measured {outcome.measured} candidates{failed}, and reused {outcome.reused}. The plan is in {output}",
     ]
     click.echo("\n".join(map(printable, lines)), err=format != "table")
-
-
-def _sizes(options: Sequence[str]) -> list[tuple[int, ...] | dict[str, tuple[int, ...]]]:
-    """The n-th shape of each input makes the n-th size. An input that is given once keeps that shape in all."""
-    by_name: dict[str, list[tuple[int, ...]]] = {}
-    for option in options:
-        name, _, text = option.rpartition("=")
-        extents = re.split(r"\s*[,x×]\s*", text.strip().strip("()[]").strip().lower())
-        if not all(re.fullmatch(r"[0-9]{1,10}", extent) for extent in extents):
-            raise AutotuneError(f"--input-shape {option!r} is not a shape: write 1,3,224,224 or NAME=1,3,224,224")
-        by_name.setdefault(name, []).append(tuple(map(int, extents)))
-    if "" in by_name:
-        if len(by_name) > 1:
-            raise AutotuneError("some --input-shape options name their input and some do not: name it in all")
-        return list(by_name[""])
-    count = max(map(len, by_name.values()), default=0)
-    if any(len(shapes) not in (1, count) for shapes in by_name.values()):
-        raise AutotuneError(f"give each input's --input-shape either once or {count} times, one for each size")
-    rows = itertools.islice(zip(*map(itertools.cycle, by_name.values()), strict=False), count)
-    return [dict(zip(by_name, shapes, strict=True)) for shapes in rows]

@@ -168,8 +168,9 @@ class Placement:
             used = dict.fromkeys(roots[ref.tensor] for ref in (*op.sources, *op.targets) if ref.tensor in roots)
             dying = [root for root in used if last_use[root] is op]
             for target in op.targets:
-                if (root := roots.get(target.tensor)) is None or root in self._blocks:
+                if target.tensor not in roots or roots[target.tensor] in self._blocks:
                     continue
+                root = roots[target.tensor]
                 if donor := self._overwritable(op, target, dying, roots):
                     self._blocks[root] = self._blocks[donor]
                     dying.remove(donor)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from autotune.engine import memory, system
 from autotune.errors import warn
 from autotune.jit.cache import CodeCache
+from autotune.jit.function import Routine
 from autotune.jit.library import Library
 from autotune.kernels.layout import Floats, Step, round_up, staggered
 from autotune.kernels.runner import Crew, Entry, Job, Leader, Worker
@@ -59,13 +60,16 @@ class Stretch:
         return np.asarray(np.diff(self._stamps, axis=0) @ [1e3, 1e-6])
 
 
+def runner_routines() -> list[Routine]:
+    return [Leader(pooled=True), Worker()] if system.HAS_THREADS else [Leader(pooled=False)]
+
+
 class Team:
     """The calling thread and as many sleeping workers as its stretches have needed. One call runs at a time."""
 
     def __init__(self, cache: CodeCache) -> None:
-        leader = Leader(system.HAS_THREADS)
-        self._library = Library([leader, Worker()] if system.HAS_THREADS else [leader], cache)
-        self._lead = _LEADER(self._library.address(leader))
+        self._library = Library(runner_routines(), cache)
+        self._lead = _LEADER(self._library.address(Leader(system.HAS_THREADS)))
         self._begin()
 
     def _begin(self) -> None:

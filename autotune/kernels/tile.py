@@ -92,6 +92,7 @@ class Tile(Routine):
     prefetches: int = 0  # lines of the next panel asked for in each turn of the inner loop
     partial_pitch: int = 0  # when the reduction takes several calls: of the sums carried between them
     padded_weights: bool = True
+    next_source: int = 0  # how far on the inputs of a later call lie, to be fetched meanwhile
     fixed_step: int = 0  # in place of `ahead_step`, where the pixels' addresses leave no register for it
 
     @property
@@ -168,6 +169,8 @@ class Tile(Routine):
                 for line in range(self.prefetches):
                     (upcoming.pointer() + line * LINE).prefetch(2)
                 upcoming.set_pointer(upcoming.pointer() + (self.fixed_step or ahead_step))
+            for line in range(0, self.rows * length if self.next_source else 0, LINE):
+                (pixels[0] + offset * self.rows + (self.next_source + line)).prefetch(2)
             inputs, block = [pixel + offset for pixel in pixels], panel + first * self.weight_pitch
             for k in range(length):
                 weights = [

@@ -16,6 +16,7 @@ from autotune.engine import system
 from autotune.errors import AutotuneError, warn
 from autotune.files import StrPath
 from autotune.graph.model import ModelLike
+from autotune.graph.sizes import InputSize
 from autotune.jit.target import host_target
 from autotune.plan import Plan
 from autotune.predict.space import Space
@@ -23,7 +24,7 @@ from autotune.problem import DEFAULT_BUDGET_SECONDS, checked_threads
 from autotune.store import Store
 from autotune.tuning.objective import OBJECTIVES
 from autotune.tuning.tuner import Outcome, Tuner
-from autotune.tuning.workload import InputSize, load_workload
+from autotune.tuning.workload import load_workload
 
 _CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
 

@@ -84,7 +84,7 @@ class Selection:
                 return self._chooser.default(problem)
             return search.guess(self._chooser.threads).config
         if place == FINALISTS - 1 and self._chooser.threads > 1:
-            # When every layer divides its pixels, a thread finds its inputs in its own cache. No layer alone shows that.
+            # If all layers divide pixels, a thread finds its inputs in its own cache. Only a network shows that.
             ranking = [row for row in ranking if row[0].work.pixels_outer and row[0].config.threads > 1] or ranking
             return ranking[0][0].config
         close = [candidate for candidate, trial in ranking if search.cost(trial) < _CLOSE * search.cost(ranking[0][1])]

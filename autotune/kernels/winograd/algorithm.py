@@ -27,6 +27,11 @@ from autotune.kernels.winograd.matrices import MOST_POINTS, Axis
 from autotune.kernels.winograd.transforms import InputTransform, OutputTransform, WinogradPacking
 from autotune.problem import ConvShape, Params
 
+# Prefetching costs a little, and pays only for tensors that are far from the core,
+# and for transformed inputs of this many channels.
+_CACHED_FLOATS = 2**18
+_DEEP = 128
+
 
 def _starts(size: int, outputs: int, dilation: int) -> list[int]:
     """Each tile's first output. With dilation, a tile's outputs lie as far apart as the filter's taps."""
@@ -123,11 +128,16 @@ class WinogradSchedule:
         scatter = self._scatter(layer)
         results, fewest = (pitches(layer.target), pitches(layer.residual)), int(table[:, 4].min()) // (1 + layer.pooled)
         counts = dict.fromkeys((min(width, shape.out_channels), (shape.out_channels - 1) % width + 1))
-        gather = OutputTransform(*axes, width, self._product_pitch, *results, fewest, layer.epilogue, layer.pooled)
+        is_large = shape.pixels * shape.out_channels > _CACHED_FLOATS
+        gather = OutputTransform(
+            *axes, width, self._product_pitch, *results, fewest, layer.epilogue, layer.pooled, is_large
+        )
         gathers = tuple(replace(gather, channels=count) for count in counts)
         # Products fill whole vectors, as the transform back reads them.
         padded = replace(tiling, channels=round_up(tiling.channels, tiling.lanes))
         tile = Tile(tiling.rows.size, tiling.width, tiling.width, Runs(self._depth), self._tile_pitch, width)
+        if self._depth >= _DEEP:
+            tile = replace(tile, next_source=self._input_pitch)
         product = Product.of(padded, tile, self.grid.sharers, self.packings[0].floats)
         kernel = WinogradKernel(scatter, bool(self.bands), product, self.grid, self.panels, gathers)
         if not self.bands:
@@ -153,8 +163,9 @@ class WinogradSchedule:
             for x in range(0, columns, together)
         )
         pitches = source.row * shape.dilation_height * rows, source.pixel * shape.dilation_width * columns
+        is_large = shape.batch * shape.in_height * shape.in_width * shape.in_channels > _CACHED_FLOATS
         transform = InputTransform(
-            self.vertical, self.horizontal, shape.in_channels * together, *pitches, self._input_pitch
+            self.vertical, self.horizontal, shape.in_channels * together, *pitches, self._input_pitch, is_large
         )
         return Scatter(transform, phases, self._tile_pitch)
 

@@ -52,6 +52,14 @@ class WinogradPacking:
             np.matmul(transform, taps.reshape(len(taps), -1), out=panel)
 
 
+def _prefetch(first: Pointer, pixels: int, pitch: int, channels: int) -> None:
+    """What the next tile along the row will want: its rows are too short for the hardware to guess."""
+    for offset in sorted(
+        {(x * pitch + channel) // LINE for x in range(pixels) for channel in range(0, channels, LINE)}
+    ):
+        (first + offset * LINE).prefetch(2)
+
+
 @dataclass(frozen=True)
 class InputTransform(Routine):
     """`rows` and `columns` count the tile's real outputs. Whole vectors are written to each plane."""
@@ -62,6 +70,7 @@ class InputTransform(Routine):
     row_pitch: int
     pixel_pitch: int
     plane_pitch: int
+    looks_ahead: bool
 
     def emit(self, fn: Function, source: Pointer, planes: Pointer, rows: Int, columns: Int) -> None:
         vertical, horizontal = self.vertical, self.horizontal
@@ -76,6 +85,9 @@ class InputTransform(Routine):
         for first, count in fn.chunks(self.channels, _CHANNELS):
             with fn.loop(vertical.span) as y:
                 line = source + minimum(y, last_row) * self.row_pitch + first
+                if self.looks_ahead:
+                    step = horizontal.outputs * horizontal.stride
+                    _prefetch(line + horizontal.span * self.pixel_pitch, step, self.pixel_pitch, count)
                 for channel, used in fn.chunks(count, fn.lanes):
                     pixels, out = line + channel, halfway + y * half_row + channel
                     for x, value in apply(horizontal.inputs, lambda x: (pixels + offsets[x]).load(fn.lanes, used)):  # noqa: B023
@@ -100,6 +112,7 @@ class OutputTransform(Routine):
     fewest_columns: int  # in any tile
     epilogue: Epilogue
     pooled: bool  # then rows and columns count 2×2 blocks, and the epilogue is one that keeps order
+    looks_ahead: bool
 
     def emit(
         self,
@@ -121,6 +134,10 @@ class OutputTransform(Routine):
                 for row, value in apply(vertical.results, lambda row: (products + row * plane_row).load(fn.lanes)):  # noqa: B023
                     (out + row * half_row).store(value)
             with fn.loop(rows) as y:
+                across = horizontal.outputs // (1 + self.pooled)
+                for base, (row_pitch, pitch) in (target, self.target_pitches), (residual, self.residual_pitches):
+                    if self.looks_ahead and pitch:
+                        _prefetch(base + y * row_pitch + first + across * pitch, across, pitch, count)
                 for channel, used in fn.chunks(count, fn.lanes):
                     out = target + y * self.target_pitches[0] + first + channel
                     addend = residual + y * self.residual_pitches[0] + first + channel

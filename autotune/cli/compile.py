@@ -1,0 +1,39 @@
+"""`autotune compile`: compile ahead of time, for a deployment's image."""
+
+from pathlib import Path
+
+import click
+
+from autotune.cli import options
+from autotune.errors import printable
+
+
+@click.command()
+@click.argument("model")
+@click.option("--plan", metavar="PLAN", help="The plan that the model will run with.  [default: none]")
+@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to fill. What it holds already stays.")
+@click.option("--threads", type=int, help="As the Session will be given.  [default: as the Session's]")
+@options.batch_size
+@options.input_shapes
+@options.weights
+def compile(
+    model: str,
+    plan: str | None,
+    output: str,
+    threads: int | None,
+    batch_size: int | None,
+    input_shapes: tuple[str, ...],
+    weights: str | None,
+) -> None:
+    """Fill DIR with the code that MODEL needs on this kind of CPU, for each of the plan's input sizes.
+
+    With AUTOTUNE_HOME set to DIR or to a copy of it, a Session compiles nothing. The copy may be read-only.
+
+    \b
+    Example:
+      autotune compile model.onnx --plan model.plan.json -o compiled
+    """
+    from autotune.deployment import Deployment
+
+    count = Deployment(model, plan, threads, weights).compile(Path(output), batch_size, options.sizes(input_shapes))
+    click.echo(printable(f"{output} holds the model's {count} routines. Use it with AUTOTUNE_HOME={output}"))

@@ -1,0 +1,39 @@
+"""Options that several commands share."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+import click
+
+from autotune.errors import AutotuneError
+
+batch_size = click.option("--batch-size", type=int, help="For a free batch dimension.  [default: 1]")
+input_shapes = click.option(
+    "--input-shape",
+    "input_shapes",
+    multiple=True,
+    metavar="[NAME=]1,3,224,224",
+    help="An input's size. Repeat it for more inputs or more sizes.",
+)
+weights = click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
+
+
+def sizes(options: Sequence[str]) -> list[tuple[int, ...] | dict[str, tuple[int, ...]]]:
+    """The n-th shape of each input makes the n-th size. An input that is given once keeps that shape in all."""
+    by_name: dict[str, list[tuple[int, ...]]] = {}
+    for option in options:
+        name, _, text = option.rpartition("=")
+        extents = re.split(r"\s*[,x×]\s*", text.strip().strip("()[]").strip().lower())
+        if not all(re.fullmatch(r"[0-9]{1,10}", extent) for extent in extents):
+            raise AutotuneError(f"--input-shape {option!r} is not a shape: write 1,3,224,224 or NAME=1,3,224,224")
+        by_name.setdefault(name, []).append(tuple(map(int, extents)))
+    if "" in by_name:
+        if len(by_name) > 1:
+            raise AutotuneError("some --input-shape options name their input and some do not: name it in all")
+        return list(by_name[""])
+    count = max(map(len, by_name.values()), default=0)
+    if any(len(shapes) not in (1, count) for shapes in by_name.values()):
+        raise AutotuneError(f"give each input's --input-shape either once or {count} times, one for each size")
+    rows = itertools.islice(zip(*map(itertools.cycle, by_name.values()), strict=False), count)
+    return [dict(zip(by_name, shapes, strict=True)) for shapes in rows]
