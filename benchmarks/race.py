@@ -20,6 +20,8 @@ _TOLERANCE = 1e-4
 def _serve(engine: str, case: Case, pipe: Connection) -> None:
     """Give the engine's output, then its median time over a short turn whenever asked."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # some engines chatter
+    # The same cores for all: on a shared host, one can be a good deal slower than another for minutes.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: case.threads])
     name, _, checkout = engine.partition("@")
     sys.path[:0] = [checkout] * bool(checkout)
     try:

@@ -1,9 +1,9 @@
 """A depthwise convolution fused with the convolution before it, the 1×1 after it, or both.
 
-An item is a band of one image's rows, and goes down it a few rows at a time. For each slice of channels,
-the first convolution fills a ring of just the rows that the depthwise window covers, and the depthwise one
-writes a strip. The last then multiplies the strip. So the two wide tensors never exist, and the ring stays
-in L1. Only the rows that two bands share are computed twice.
+An item is a strip of a few rows. For each slice of channels, the first convolution fills a ring of just
+the rows that the depthwise window covers, and the depthwise one writes its part of the strip. The last
+then multiplies the strip. So the two wide tensors never exist, and the ring stays in L1. A thread keeps its
+rings from one strip to the next, so rows are computed twice only where another thread takes over.
 """
 
 import itertools
@@ -16,7 +16,7 @@ import numpy as np
 
 from autotune.jit.function import Function, Routine
 from autotune.jit.target import Target
-from autotune.jit.values import Index, Int, Pointer, choose, minimum
+from autotune.jit.values import Index, Int, Pointer, choose, maximum, minimum
 from autotune.kernels import lanewise
 from autotune.kernels.algorithm import MAX_SCRATCH_FLOATS, Packing, Work
 from autotune.kernels.lanewise import LanePacking, LanewiseRows
@@ -56,7 +56,7 @@ def roles(chain: Sequence[ConvShape]) -> Roles | None:
 
 
 def defaults(chain: Roles, target: Target) -> dict[str, int | str]:
-    params = {"pixels": lanewise.default_pixels(chain.middle, target), "channels": 48, "rows": 4, "band": 0}
+    params = {"pixels": lanewise.default_pixels(chain.middle, target), "channels": 48, "rows": 4}
     tiles = {"tile": chain.first, "last_tile": chain.last}
     return {**params, **{knob: default_tile(s.out_width, s.out_channels, target) for knob, s in tiles.items() if s}}
 
@@ -70,10 +70,10 @@ def schedule(chain: Roles, params: Params, threads: int, target: Target) -> "Cha
         return None
     middle, unit = chain.middle, first.width if first else LINE
     channels = round_up(min(int(params["channels"]) or middle.in_channels, middle.in_channels), unit)
-    bands = Split.by(middle.out_height, int(params["band"]), threads // math.gcd(threads, middle.batch))
-    rows = Split.by(bands.size, int(params["rows"])).size
+    multiple = threads // math.gcd(threads, middle.batch)
+    strips = Split.by(middle.out_height, int(params["rows"]), multiple)
     pixels = lanewise.fitted_pixels(middle, int(params["pixels"]), target)
-    settled = ChainSchedule(chain, first, last, pixels, channels, rows, bands, target.lanes)
+    settled = ChainSchedule(chain, first, last, pixels, channels, strips, min(multiple, strips.parts), target.lanes)
     return settled if settled.scratch <= MAX_SCRATCH_FLOATS else None
 
 
@@ -84,9 +84,13 @@ class ChainSchedule:
     last: Tiling | None
     pixels: int
     channels: int  # in a slice
-    rows: int  # in a strip
-    bands: Split
+    strips: Split  # of an image's rows
+    sharers: int  # threads among which an image is divided
     lanes: int
+
+    @property
+    def rows(self) -> int:
+        return self.strips.size
 
     @property
     def slices(self) -> int:
@@ -144,7 +148,7 @@ class ChainSchedule:
         rows = LanewiseRows.of(middle, self.pixels, self.channels, pitches)
         source = start.windows if first else start.source
         kernel = ChainKernel(self, first, rows, last, source, start.corner, end.target, end.residual or end.target)
-        return [Step(kernel, middle.shape.batch * self.bands.parts, (np.zeros(0, np.int32),), self.scratch)]
+        return [Step(kernel, middle.shape.batch * self.strips.parts, (np.zeros(0, np.int32),), self.scratch)]
 
     def _product(self, layer: Layer, tiling: Tiling, runs: Runs, pitches: tuple[int, int, int], rows: int) -> Product:
         tile = Tile(tiling.rows.size, tiling.width, tiling.width, runs, *pitches, layer.epilogue)
@@ -154,7 +158,7 @@ class ChainSchedule:
         first, middle, last = self.chain
         parts = [lanewise.row_work(middle, self.pixels, self.slices, self.lanes)]
         if first and self.first:
-            shared = (self.bands.parts - 1) * max(0, self.reach - middle.stride_height)
+            shared = (self.sharers - 1) * max(0, self.reach - middle.stride_height)
             parts.append(self.first.work(first.depth, first.batch * (first.out_height + shared)))
         if last and self.last:
             parts.append(self.last.work(last.depth, last.batch * last.out_height))
@@ -166,12 +170,12 @@ class ChainSchedule:
             calls=sum(part.calls for part in parts),
             moves=parts[0].moves // 2,
             weight_bytes=4 * sum(packing.floats for packing in self.packings),
-            weight_passes=middle.batch * self.bands.parts * ceil_div(self.bands.size, self.rows),
+            weight_passes=middle.batch * self.strips.parts,
             inner_bytes=4 * (self.reach * middle.in_width + (first.depth if first else 0)) * self.channels,
             block_bytes=4 * self.scratch,
             tile_rows=parts[1].tile_rows,
             tile_vectors=parts[1].tile_vectors,
-            items=middle.batch * self.bands.parts,
+            items=middle.batch * self.strips.parts,
         )
 
 
@@ -193,10 +197,10 @@ class ChainKernel(Routine):
             *(tile for product in (self.first, self.last) if product for tile in product.tiles),
         )
 
-    def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
+    def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer, previous: Int) -> None:
         plan, shape = self.plan, self.plan.chain.middle
         each = [Operands.read(arguments, number) for number, _ in enumerate(filter(None, plan.chain))]
-        image, (top, bottom) = item // plan.bands.parts, plan.bands.bounds(item % plan.bands.parts)
+        image, (top, bottom) = item // plan.strips.parts, plan.strips.bounds(item % plan.strips.parts)
         start = each[0]._replace(source=each[0].source + self.corner + image * self.source.image)
         target, residual = each[-1].target + image * self.target.image, each[-1].residual + image * self.residual.image
         end, middle = each[-1]._replace(target=target, residual=residual), each[1 if self.first else 0]
@@ -205,33 +209,32 @@ class ChainKernel(Routine):
             scratch + plan.strip_start,
             shape.out_width * plan.strip_pitch,
         )
+        # The first row whose window finds rows already in the rings.
+        warm = choose(previous.equals(item - 1), maximum(top, 1), top + 1)
         if self.first:
-            with fn.loop(plan.slices * plan.reach) as slot:
+            with fn.when(warm > top), fn.loop(plan.slices * plan.reach) as slot:
                 _clear(fn, rings + slot * plan.ring_pitch, shape.pad_left * plan.channels)
                 right = rings + slot * plan.ring_pitch + (shape.pad_left + shape.in_width) * plan.channels
                 _clear(fn, right, shape.pad_right * plan.channels)
 
-        with fn.loop((bottom - top + plan.rows - 1) // plan.rows) as turn:
-            first_y = top + turn * plan.rows
-            stop_y = minimum(first_y + plan.rows, bottom)
-            with fn.loop(plan.slices) as part, fn.loop(stop_y, first_y) as y:
-                ring, window = rings + part * (plan.reach * plan.ring_pitch), y * shape.stride_height
+        with fn.loop(plan.slices) as part, fn.loop(bottom, top) as y:
+            ring, window = rings + part * (plan.reach * plan.ring_pitch), y * shape.stride_height
+            if self.first:
+                held = choose(y < warm, 0, max(0, plan.reach - shape.stride_height))
+                with fn.loop(window + plan.reach, window + held) as row:
+                    self._fill(fn, start, ring + row % plan.reach * plan.ring_pitch, row, part)
+            with fn.loop(shape.kernel_height) as tap:
+                row = window + tap * shape.dilation_height
                 if self.first:
-                    held = choose(y > top, max(0, plan.reach - shape.stride_height), 0)
-                    with fn.loop(window + plan.reach, window + held) as row:
-                        self._fill(fn, start, ring + row % plan.reach * plan.ring_pitch, row, part)
-                with fn.loop(shape.kernel_height) as tap:
-                    row = window + tap * shape.dilation_height
-                    if self.first:
-                        scratch.words(tap).set_pointer(ring + row % plan.reach * plan.ring_pitch)
-                    else:
-                        scratch.words(tap).set_pointer(start.source + row * self.source.row + part * plan.channels)
-                out = strip + (y - first_y) * strip_row if self.last else end.target + y * self.target.row
-                self.middle.call(
-                    fn, scratch, middle._replace(target=out, residual=residual + y * self.residual.row), part
-                )
-            if self.last:
-                self._finish(fn, self.last, end._replace(source=strip + first_y * -strip_row), first_y, stop_y)
+                    scratch.words(tap).set_pointer(ring + row % plan.reach * plan.ring_pitch)
+                else:
+                    scratch.words(tap).set_pointer(start.source + row * self.source.row + part * plan.channels)
+            out = strip + (y - top) * strip_row if self.last else end.target + y * self.target.row
+            self.middle.call(
+                fn, scratch, middle._replace(target=out, residual=residual + y * self.residual.row), part
+            )
+        if self.last:
+            self._finish(fn, self.last, end._replace(source=strip + top * -strip_row), top, bottom)
 
     def _fill(self, fn: Function, at: Operands, slot: Pointer, padded_row: Index, part: Index) -> None:
         """One slice of one row of the depthwise convolution's padded input."""

@@ -9,10 +9,12 @@ from autotune.jit.values import Int, Pointer
 from autotune.kernels import knobs, lanewise, padding
 from autotune.kernels.algorithm import Algorithm, Schedule, Work
 from autotune.kernels.layer import Layer, Operands
-from autotune.kernels.layout import Step
+from autotune.kernels.layout import Split, Step
 from autotune.kernels.product import Grid, PanelPacking, Product, Tiling, default_tile, in_group
 from autotune.kernels.tile import Runs, Tile
 from autotune.problem import ConvShape, Params
+
+_ITEMS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,6 @@ class Direct(Algorithm):
         "padding": knobs.Choice(("read", "skip")),
         **lanewise.KNOBS,
         "last_tile": knobs.TILE,
-        "band": knobs.SIZE,
     }
 
     def defaults(self, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
@@ -104,7 +105,11 @@ class Direct(Algorithm):
         if shape.weight_count <= 16384:
             block = 4
         by_pixels = shape.pixels * shape.in_channels > shape.weight_count
-        panels = 0 if by_pixels or threads == 1 else 2
+        # Several items for each thread, so that one on a slower core holds up the others only briefly.
+        tiling = Tiling.of(shape.pixels, shape.group_outputs, tile, target)
+        assert tiling
+        blocks = Split.by(tiling.rows.parts, block, threads if by_pixels else 1).parts * shape.groups
+        panels = 0 if threads == 1 else max(1, tiling.panels * blocks // (_ITEMS_PER_THREAD * threads))
         params: dict[str, int | str] = {"tile": tile, "block": block, "panels": panels}
         params["split"] = "pixels" if by_pixels else "channels"
         return params | {"padding": "skip"} if padding.is_worth_skipping(shape) else params

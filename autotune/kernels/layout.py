@@ -92,11 +92,13 @@ class Split:
 class Step:
     """A kernel, to be called as `kernel(arguments, item, scratch)` once for each item, by any thread, in any order.
 
+    A kernel may take a fourth parameter, the item that its thread ran just before in this step, or -2.
+
     The arguments are the addresses of its operation's operands, followed by those of `tables`.
     """
 
     kernel: Routine
     items: int
     tables: tuple[NDArray[Any], ...] = ()
-    scratch: int = 0  # for each thread; holds anything on entry
+    scratch: int = 0  # for each thread; holds anything, or what the item before left
     workspace: int = 0  # shared by the steps of one operation

@@ -1,7 +1,7 @@
 """The generated runtime: it takes a team of threads through a table of steps, in one native call.
 
 A thread starts on its own share of a step's items, which keeps it on the same pixels from layer to
-layer, and then helps the others. A step ends when its count of finished items is full, so a thread that
+layer, and then helps the others from the far ends of theirs. A step ends when its count of finished items is full, so a thread that
 wakes late, or never, holds nobody up.
 """
 
@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from autotune.jit.function import Function, Routine
-from autotune.jit.values import Condition, Index, Int, Pointer
+from autotune.jit.values import Condition, Index, Int, Pointer, choose
 
 _SPINS = 200  # before a wait gives the core away on every turn, in case the thread it waits for needs it
+_BACK = 2**32  # one word counts the claims on the front of a share and, in these units, those on its back
 _CLOCK_MONOTONIC = "1"
 
 
@@ -93,15 +94,21 @@ class Member(Routine):
         self, fn: Function, entry: Pointer, finished: Pointer, pitch: Int, thread: Int, scratch: Pointer
     ) -> None:
         items, threads, turn = entry.word(Entry.ITEMS), entry.word(Entry.THREADS), fn.counter(0)
+        previous = fn.counter(-2)
         with fn.forever() as all_taken:
             owner = (thread + turn.word()) % threads
             first, stop = owner * items // threads, (owner + 1) * items // threads
             claimed, count = finished.words((owner + 1) * pitch), fn.counter(0)
+            is_own = turn.word().equals(0)
             with fn.forever() as share_taken:
-                share_taken.when(~(first + claimed.atomic_word() < stop))
-                item = first + claimed.atomic_add(1)
-                share_taken.when(~(item < stop))
-                fn.call_address(entry.pointer(Entry.CODE), entry.pointer(Entry.ARGUMENTS), item, scratch)
+                claims = claimed.atomic_word()  # a look first, which leaves the line shared
+                share_taken.when(~(claims % _BACK + claims // _BACK < stop - first))
+                claims = claimed.atomic_add(choose(is_own, 1, _BACK))
+                share_taken.when(~(claims % _BACK + claims // _BACK < stop - first))
+                item = choose(is_own, first + claims % _BACK, stop - 1 - claims // _BACK)
+                code, arguments = entry.pointer(Entry.CODE), entry.pointer(Entry.ARGUMENTS)
+                fn.call_address(code, arguments, item, scratch, previous.word())
+                previous.set_word(item)
                 count.set_word(count.word() + 1)
             with fn.when(count.word() > 0):
                 all_taken.when((finished.atomic_add(count.word()) + count.word()).equals(items))

@@ -242,7 +242,7 @@ class Winograd(Algorithm):
             tiles = _tile_count(shape, vertical, horizontal)
             return vertical.products * horizontal.products * (max(tiles, 14) + 2)
 
-        m = min(range(2, 7 if shape.stride_height * shape.stride_width == 1 else 5), key=cost)
+        m = min(range(2, 7 if phases == (shape.stride_height, shape.stride_width) else 5), key=cost)
         vertical, horizontal = _axes(shape, (m, m), phases)
         tiles, planes = _tile_count(shape, vertical, horizontal), vertical.products * horizontal.products
         shared = tiles <= 36 * threads and tiles * planes * shape.in_channels <= MAX_SCRATCH_FLOATS // 4
