@@ -14,7 +14,7 @@ SMALLEST = float(np.finfo(np.float32).tiny)
 FUNCTIONS = {
     "Exp": (np.exp, 5e-7),
     "Log": (np.log, 5e-7),
-    "Erf": (np.vectorize(math.erf), 2e-6),
+    "Erf": (np.vectorize(math.erf), 5e-7),
     "Tanh": (np.tanh, 1e-6),
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 5e-7),
     "Softplus": (lambda x: np.logaddexp(x, 0), 1e-6),

@@ -58,6 +58,9 @@ def test_random_fused_chains(seed, team):
         ("1x9x12x12->8 k3x4 s2x1 p0,1,1,2", "winograd", {"phases": "channels", "schedule": "shared"}),
         ("2x17x9x8->20 k3x3 d6 p6", "direct", {"padding": "skip"}),
         ("1x32x4x4->40 k3x3 p5 g2", "direct", {"padding": "skip"}),
+        ("2x68x5x7->132 k1x1", "winograd", {"m": "1x2"}),
+        ("2x68x9x13->132 k1x1 s2", "winograd", {"m": "2x2", "schedule": "blocked", "block": 6}),
+        ("1x128x6x6->64 k1x1 p1", "winograd", {"m": "2x2", "schedule": "shared", "panels": 1}),
         ("1x301x1x1->70 k1x1", "direct", {}),
     ],
 )
@@ -116,9 +119,9 @@ def test_winograd_matrices_compute_a_correlation(taps, stride):
         (Config.of("direct", {"block": -1}, 1), "block must be a whole number"),
         (Config.of("direct", {"mc": 4}, 1), "no knob 'mc'"),
         (Config.of("direct", {}, 0), "threads must be"),
-        (Config.of("winograd", {}, 1), "nothing to save"),
+        (Config.of("winograd", {}, 1), "too small to gain"),
     ],
 )
 def test_bad_configurations_never_reach_the_generator(config, cause):
     with pytest.raises(AutotuneError, match=cause):
-        schedule((ConvShape.parse("1x64x14x14->256 k1x1"),), config, HOST)
+        schedule((ConvShape.parse("1x48x14x14->256 k1x1"),), config, HOST)

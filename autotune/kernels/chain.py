@@ -230,9 +230,7 @@ class ChainKernel(Routine):
                 else:
                     scratch.words(tap).set_pointer(start.source + row * self.source.row + part * plan.channels)
             out = strip + (y - top) * strip_row if self.last else end.target + y * self.target.row
-            self.middle.call(
-                fn, scratch, middle._replace(target=out, residual=residual + y * self.residual.row), part
-            )
+            self.middle.call(fn, scratch, middle._replace(target=out, residual=residual + y * self.residual.row), part)
         if self.last:
             self._finish(fn, self.last, end._replace(source=strip + top * -strip_row), top, bottom)
 

@@ -104,7 +104,7 @@ class Direct(Algorithm):
         block = max(4, min(64, 49152 // (reach * knobs.pair(tile)[0])))
         if shape.weight_count <= 16384:
             block = 4
-        by_pixels = shape.pixels * shape.in_channels > shape.weight_count
+        by_pixels = shape.pixels * (shape.in_channels + shape.out_channels) > shape.weight_count
         # Several items for each thread, so that one on a slower core holds up the others only briefly.
         tiling = Tiling.of(shape.pixels, shape.group_outputs, tile, target)
         assert tiling

@@ -6,7 +6,8 @@ from autotune.kernels.algorithm import Schedule
 from autotune.kernels.direct import DirectSchedule
 from autotune.kernels.gemm import GemmSchedule
 from autotune.kernels.im2col import Im2colSchedule
-from autotune.kernels.winograd.algorithm import WinogradSchedule
+from autotune.kernels.winograd.filtering import Filtering
+from autotune.kernels.winograd.schedule import WinogradSchedule
 
 _MOST_COPIED_FLOATS = 2**17
 
@@ -25,7 +26,7 @@ def with_prologue(schedule: Schedule) -> Schedule | None:
 
 def takes_pool(schedule: Schedule) -> bool:
     """Whether each window of a 2×2 pool with stride 2 is computed in one place."""
-    if not isinstance(schedule, WinogradSchedule):
+    if not isinstance(schedule, WinogradSchedule) or not isinstance(method := schedule.method, Filtering):
         return False
-    is_dense = schedule.shape.dilation_height == schedule.shape.dilation_width == 1
-    return is_dense and schedule.vertical.outputs % 2 == schedule.horizontal.outputs % 2 == 0
+    is_dense = method.shape.dilation_height == method.shape.dilation_width == 1
+    return is_dense and method.vertical.outputs % 2 == method.horizontal.outputs % 2 == 0

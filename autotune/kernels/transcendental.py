@@ -1,6 +1,6 @@
 """Vector versions of functions for which LLVM would call the scalar maths library.
 
-Each is good to a few units in the last place, erf to 5e-7, and each keeps a NaN.
+Each is good to a few units in the last place, and each keeps a NaN.
 """
 
 import math
@@ -50,14 +50,12 @@ def tanh(x: Vector) -> Vector:
 
 
 def erf(x: Vector) -> Vector:
-    """Abramowitz and Stegun's formula 7.1.26, and the Taylor series near zero."""
-    size = abs(x).at_most(6.0)
-    t = 1.0 / size.times_plus(0.3275911, 1.0)
-    series, power = _exp_parts(-(size * size), 127)
-    tail = _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * t
-    far = (-tail).times_plus(series * power, 1.0)
-    near = x * _polynomial(x * x, [c * 2 / math.sqrt(math.pi) for c in (1, -1 / 3, 1 / 10, -1 / 42)])
-    return size.if_below(0.3, near, far.with_sign_of(x))
+    """A ratio of polynomials, fitted for the least relative error up to where float32's erf reaches 1."""
+    x = x.at_least(-3.925).at_most(3.925)
+    square = x * x
+    top = _polynomial(square, [1.12837915, 0.190595003, 0.0527694676, 0.00377260498, 0.000284845005, 2.0460209e-06])
+    bottom = _polynomial(square, [1.0, 0.502243154, 0.114183241, 0.0149833073, 0.00116387153, 3.80477844e-05])
+    return (x * top / bottom).at_least(-1.0).at_most(1.0)
 
 
 def _log_ratio(s: Vector, terms: int) -> Vector:

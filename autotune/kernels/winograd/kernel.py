@@ -5,41 +5,31 @@ outputs; the rows of a register tile are several of those.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Index, Int, Pointer, choose, minimum
 from autotune.kernels.layer import Operands
 from autotune.kernels.layout import Split
 from autotune.kernels.product import Grid, Product
-from autotune.kernels.winograd.transforms import InputTransform, OutputTransform
-
-TILE_COLUMNS = 5  # of the table: source, target and residual offsets, then real rows and columns
-
-
-class Phase(NamedTuple):
-    """Every other row or column of a strided convolution's input, or all of a dense one's."""
-
-    corner: int
-    rows_short: int  # an odd kernel has one tap fewer in its second phase, and so needs one input fewer
-    columns_short: int
+from autotune.kernels.winograd.method import TILE_COLUMNS, Phase
 
 
 @dataclass(frozen=True)
 class Scatter:
     """Transforms a range of tiles into planes."""
 
-    transform: InputTransform
+    transform: Routine
     phases: tuple[Phase, ...]
     tile_pitch: int
+    plane_pitch: int
 
     def emit(self, fn: Function, at: Operands, planes: Pointer, first: Index, stop: Index) -> None:
         with fn.loop(stop, first) as tile:
             entry = at.table + tile * TILE_COLUMNS
             # In this order, each phase overwrites the unused lanes that the one before wrote.
-            for number, phase in enumerate(self.phases):
+            for phase in self.phases:
                 source = at.source + phase.corner + entry.int32(0)
-                place = planes + tile * self.tile_pitch + number * self.transform.channels
+                place = planes + tile * self.tile_pitch + phase.channel
                 fn.call(
                     self.transform,
                     source,
@@ -69,16 +59,15 @@ class WinogradKernel(Routine):
     shared: bool  # the inputs are already transformed, in the workspace
     product: Product
     grid: Grid
+    planes: int
+    product_pitch: int  # from plane to plane
     panels: int  # multiplied before their products are transformed back
-    gathers: tuple[OutputTransform, ...]  # for that many panels, then for the layer's last few if they differ
+    gathers: tuple[Routine, ...]  # for that many panels, then for the layer's last few if they differ
+    pooled: bool
 
     @property
     def callees(self) -> tuple[Routine, ...]:
         return (*self.product.tiles, *self.gathers, *([] if self.shared else [self.scatter.transform]))
-
-    @property
-    def _planes(self) -> int:
-        return self.gathers[0].vertical.products * self.gathers[0].horizontal.products
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         at, cell, tiling = Operands.read(arguments), self.grid.cell(item), self.product.tiling
@@ -86,7 +75,7 @@ class WinogradKernel(Routine):
         width = self.panels * tiling.width
         products, inputs = scratch + first * -width, at.workspace
         if not self.shared:
-            inputs = scratch + self._planes * self.gathers[0].plane_pitch + first * -self.scatter.tile_pitch
+            inputs = scratch + self.planes * self.product_pitch + first * -self.scatter.tile_pitch
             self.scatter.emit(fn, at, inputs, first, stop)
 
         # The grid's panels are bundles of `self.panels` real ones.
@@ -99,13 +88,13 @@ class WinogradKernel(Routine):
                 with fn.when(wanted), fn.loop(stop, first) as tile:
                     entry, channel = at.table + tile * TILE_COLUMNS, bundle * width
                     results = at.target + entry.int32(1) + channel, at.residual + entry.int32(2) + channel
-                    sizes = (entry.int32(column) // (1 + gather.pooled) for column in (3, 4))
+                    sizes = (entry.int32(column) // (1 + self.pooled) for column in (3, 4))
                     fn.call(gather, products + tile * width, *results, at.constants + channel, *sizes)
 
     def _multiply(
         self, fn: Function, at: Operands, tiles: tuple[Index, Index], bundle: Index, following: Index
     ) -> None:
-        tiling, planes = self.product.tiling, self._planes
+        tiling, planes = self.product.tiling, self.planes
         block = self.product.tile.runs.depth * tiling.width
         first = bundle * self.panels
         count = minimum(self.panels, tiling.panels - first) if tiling.panels % self.panels else self.panels
@@ -114,8 +103,8 @@ class WinogradKernel(Routine):
             onward = choose(plane < planes - 1, first * planes + plane + 1, following * self.panels * planes)
             ahead = choose(place + 1 < count, (panel + 1) * planes + plane, onward)
             operands = at._replace(
-                source=at.source + plane * self.scatter.transform.plane_pitch,
-                target=at.target + plane * self.gathers[0].plane_pitch + first * -tiling.width,
+                source=at.source + plane * self.scatter.plane_pitch,
+                target=at.target + plane * self.product_pitch + first * -tiling.width,
                 weights=at.weights + (panel * planes + plane) * block,
             )
             self.product.multiply(fn, operands, tiles, panel, at.weights + ahead * block)

@@ -1,0 +1,52 @@
+"""What Winograd's schedules need of a way to save multiplications.
+
+A method turns each tile of the input into `planes` vectors of `depth` values, multiplies each plane by
+its own transformed weights into `channels` values, and combines those into the tile's outputs.
+"""
+
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
+
+from autotune.jit.function import Routine
+from autotune.kernels.algorithm import Packing
+from autotune.kernels.layer import Layer
+from autotune.kernels.layout import Table
+
+TILE_COLUMNS = 5  # of the table: source, target and residual offsets, then real rows and columns
+
+
+class Phase(NamedTuple):
+    """One call of the input transform for each tile: on all of its input, or on every other row or column."""
+
+    corner: int
+    channel: int = 0  # where in a plane its values go
+    rows_short: int = 0  # an odd kernel has one tap fewer in its second phase, and so needs one input fewer
+    columns_short: int = 0
+
+
+class Method(Hashable, Protocol):
+    @property
+    def planes(self) -> int: ...
+
+    @property
+    def tiles(self) -> int: ...
+
+    @property
+    def depth(self) -> int: ...
+
+    @property
+    def channels(self) -> int: ...
+
+    def packing(self, width: int) -> Packing:
+        """`[panel][plane][depth][width]`."""
+
+    def table(self, layer: Layer) -> Table: ...
+
+    def scatter(self, layer: Layer, plane_pitch: int) -> tuple[Routine, tuple[Phase, ...]]:
+        """The input transform, which takes (source, planes, rows, columns) and may write a vector past `depth`."""
+
+    def gather(self, layer: Layer, channels: int, plane_pitch: int) -> Routine:
+        """The output transform, which takes (planes, target, residual, constants, rows, columns)."""
+
+    def moves(self, lanes: int) -> tuple[int, int]:
+        """About how many instructions each transform takes for one tile."""
