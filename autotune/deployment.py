@@ -52,7 +52,7 @@ class Deployment:
     def blueprint(self, shapes: Mapping[str, Shape | None]) -> Blueprint:
         graph, chooser = lower(self.model, shapes), self._chooser
         lineup = chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
-        return Blueprint(graph, lineup, chooser.default, chooser.threads, self.target)
+        return Blueprint(graph, lineup, chooser.threads, self.target)
 
     def compile(self, home: Path, batch_size: int | None, sizes: Sequence[InputSize]) -> int:
         """Write all the code for these sizes, or else the expected ones, under `home`. Gives the number of routines."""

@@ -111,7 +111,7 @@ def operations(model, shapes, algorithm="direct"):
     """What a run carries out, apart from copies to and from NumPy arrays."""
     graph, config = lower(load_model(model), shapes), Config(algorithm, (), 1)
     lineup = {(index,): config for index in range(len(graph.layers))}
-    blueprint = Blueprint(graph, lineup, lambda _: Config("direct", (), 1), 1, host_target())
+    blueprint = Blueprint(graph, lineup, 1, host_target())
     return [op for op in blueprint.placement.ops if not isinstance(op, Feed | Fetch)]
 
 

@@ -136,3 +136,30 @@ def test_inputs_and_outputs_are_borrowed_but_never_changed_or_shared():
     kept, [first], [second] = x.copy(), session.run(None, {"x0": x}), session.run(None, {"x0": -x.T.copy().T})
     np.testing.assert_array_equal(x, kept)
     np.testing.assert_array_equal(first - second, x)
+
+
+@pytest.mark.parametrize("m", ["1x2", "2x2"])
+def test_strassen_is_as_exact_whatever_the_scales_of_the_channels(m):
+    net = Net()
+    inputs, outputs = (10 ** net.rng.uniform(-6, 6, (128, 1, 1)).astype(np.float32) for _ in range(2))
+    weights = net.weights(128, 128, 1, 1) / inputs * outputs[:, None]
+    weights[5], weights[:, 9] = 0, 0
+    x = net.Mul(net.input(1, 128, 6, 7), inputs)
+    planned(net, [net.Div(net.Conv(x, weights), outputs)], "winograd", {"m": m})
+    y = net.Conv(x, weights)  # also read as it is, so that the division does not move into the weights
+    planned(net, [net.Div(y, outputs), y], "winograd", {"m": m})
+
+
+def test_one_row_of_a_matrix_product_never_disturbs_another():
+    net = Net()
+    session = autotune.Session(net.model(net.MatMul(net.input(400, 512), net.weights(512, 512))))
+    x = net.normal(400, 512)
+    x[7] = np.nan
+    assert np.flatnonzero(np.isnan(session.run(None, {"x0": x})[0]).any(axis=1)).tolist() == [7]
+
+
+@pytest.mark.parametrize(("groups", "channels"), [(2, 116), (3, 51), (4, 8), (5, 20)])
+def test_a_channel_shuffle(groups, channels):
+    net = Net()
+    x = net.Reshape(image(net, 2, 5, 7, channels), [2, groups, -1, 5, 7])
+    check(net, last(net, net.Relu(net.Reshape(net.Transpose(x, perm=[0, 2, 1, 3, 4]), [2, channels, 5, 7]))))

@@ -56,7 +56,7 @@ def run_on(target, model, feed, cache, team):
     graph = lower(load_model(model), {name: array.shape for name, array in feed.items()})
     chooser = Chooser(None, 3, target, this_machine(target))
     lineup = chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
-    compiled = program.Program(Blueprint(graph, lineup, chooser.default, 3, target), cache, PackedWeights())
+    compiled = program.Program(Blueprint(graph, lineup, 3, target), cache, PackedWeights())
     return list(compiled.run(feed, team).values())
 
 

@@ -1,7 +1,5 @@
 """All that is decided about a program before any code is compiled or any memory is taken."""
 
-from collections.abc import Callable
-
 from autotune.engine.placement import Placement
 from autotune.engine.scheduling import Convolution, scheduled
 from autotune.graph.ops import Feed, Fetch, Graph, Host, Map, Matmul, Op, Pool, Reduce, Resample
@@ -14,17 +12,15 @@ from autotune.kernels.matmul import matmul_step
 from autotune.kernels.pooling import pool_step
 from autotune.kernels.reduction import reduce_step
 from autotune.kernels.resampling import resample_step
-from autotune.problem import Config, Lineup, Problem
+from autotune.problem import Lineup
 
 
 class Blueprint:
-    """`default` and `threads` are for the operations that no line-up covers."""
+    """`threads` is for the operations that no line-up covers."""
 
-    def __init__(
-        self, graph: Graph, lineup: Lineup, default: Callable[[Problem], Config], threads: int, target: Target
-    ) -> None:
+    def __init__(self, graph: Graph, lineup: Lineup, threads: int, target: Target) -> None:
         self.graph, self.lineup, self._threads, self._target = graph, lineup, threads, target
-        ops, self.charges = scheduled(graph, lineup, default, target)
+        ops, self.charges = scheduled(graph, lineup, threads, target)
         self.placement = Placement(ops)
         self.native = {
             op: self._convolve(op) if isinstance(op, Convolution) else [self._step(op)]

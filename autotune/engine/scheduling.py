@@ -1,6 +1,5 @@
 """Giving each convolution its schedule, and merging into it the neighbours that the schedule can take."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from autotune.kernels import joins
 from autotune.kernels.algorithm import Schedule
 from autotune.kernels.expression import Expr
 from autotune.kernels.registry import schedule
+from autotune.predict.defaults import product_config
 from autotune.problem import Config, Lineup, Problem, Unit
 
 
@@ -45,12 +45,16 @@ class Scheduled(NamedTuple):
     charges: dict[Op, Unit]
 
 
-def scheduled(graph: Graph, lineup: Lineup, default: Callable[[Problem], Config], target: Target) -> Scheduled:
-    """`default` is for the matrix products, which no plan lists."""
+def scheduled(graph: Graph, lineup: Lineup, threads: int, target: Target) -> Scheduled:
+    """`threads` is for the matrix products, which no plan lists."""
     layers, near = graph.layers, Neighbours(graph.ops)
     units: list[tuple[tuple[Conv, ...], Config, Unit]] = [
         *((tuple(layers[index] for index in unit), config, unit) for unit, config in lineup.items()),
-        *(((op,), default(op.problem), ()) for op in graph.ops if isinstance(op, Conv) and not op.planned),
+        *(
+            ((op,), product_config(op.problem, threads), ())
+            for op in graph.ops
+            if isinstance(op, Conv) and not op.planned
+        ),
     ]
     replaced: dict[Op, Op | None] = {}
     charges: dict[Op, Unit] = {}

@@ -1,8 +1,8 @@
 """The generated runtime: it takes a team of threads through a table of steps, in one native call.
 
 A thread starts on its own share of a step's items, which keeps it on the same pixels from layer to
-layer, and then helps the others from the far ends of theirs. A step ends when its count of finished items is full, so a thread that
-wakes late, or never, holds nobody up.
+layer, and then helps the others from the far ends of theirs. A step ends when its count of finished items
+is full, so a thread that wakes late, or never, holds nobody up.
 """
 
 from collections.abc import Callable, Iterator

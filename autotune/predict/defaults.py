@@ -18,6 +18,15 @@ def default_config(problem: Problem, threads: int, target: Target, machine: Mach
     return _best(problem, threads, target, machine)[1]
 
 
+def product_config(problem: Problem, threads: int) -> Config:
+    """For Gemm and MatMul. Their rows may be different images, which Winograd would let disturb each other."""
+    return Config("direct", (), _useful_threads(problem, threads))
+
+
+def _useful_threads(problem: Problem, threads: int) -> int:
+    return max(1, min(threads, problem.flops // _FLOPS_PER_THREAD))
+
+
 def fuses_by_default(members: Sequence[Problem], threads: int, target: Target, machine: Machine) -> bool:
     try:
         fused_ms, _ = _best(Problem.joining(members), threads, target, machine)
@@ -28,7 +37,7 @@ def fuses_by_default(members: Sequence[Problem], threads: int, target: Target, m
 
 @functools.lru_cache(maxsize=4096)
 def _best(problem: Problem, threads: int, target: Target, machine: Machine) -> tuple[float, Config]:
-    chain, threads = problem.chain, max(1, min(threads, problem.flops // _FLOPS_PER_THREAD))
+    chain, threads = problem.chain, _useful_threads(problem, threads)
     names = [name for name in ("direct", "winograd") if not refusal(name, chain)]
     configs = [Config.of(name, defaults(name, chain, threads, target), threads) for name in names]
     estimates = [estimate_ms(problem, schedule(chain, config, target).work(), threads, machine) for config in configs]

@@ -12,7 +12,7 @@ from autotune.machine import Machine
 from autotune.problem import Problem
 
 _CYCLES_PER_MS = 3e6
-_MEMORY_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 6, 14
+_MEMORY_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 5, 11
 
 
 class Cycles(NamedTuple):
@@ -35,11 +35,11 @@ def cycles(problem: Problem, work: Work, machine: Machine) -> Cycles:
     if work.weight_bytes + work.block_bytes > l2:
         traffic += work.weight_bytes * (work.weight_passes - 1)
     if work.workspace_bytes > l2 / 2:
-        traffic += 2 * work.workspace_bytes
-    products = max(work.fma_slots, 1.1 * work.loads) / 2
+        traffic += 4 * work.workspace_bytes
+    products = max(work.fma_slots, 1.15 * work.loads) / 2
     products *= 1.04 + 0.02 * (work.inner_bytes > l1) + 0.15 * min(1, max(0, work.block_bytes / l2 - 0.6))
-    stores = work.stores * (1 if problem.activation == "clamp" else 8)
-    overhead = 12 * work.calls + stores + work.moves / 2.5
+    stores = work.stores * (1.5 if problem.activation == "clamp" else 8)
+    overhead = 12 * work.calls + stores + work.moves / 2
     return Cycles(products, overhead, work.weight_bytes / _MEMORY_BYTES_PER_CYCLE, traffic / _L3_BYTES_PER_CYCLE)
 
 

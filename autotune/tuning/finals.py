@@ -53,7 +53,7 @@ class Track:
 
     def build(self, lineup: Lineup) -> Program:
         chooser, cache = self._chooser, self._workers.cache
-        blueprint = Blueprint(self.graph, lineup, chooser.default, chooser.threads, cache.target)
+        blueprint = Blueprint(self.graph, lineup, chooser.threads, cache.target)
         self._workers.compile(step.kernel for step in blueprint.steps)
         return Program(blueprint, cache, self._weights)
 

@@ -22,6 +22,7 @@ class Scatter:
     phases: tuple[Phase, ...]
     tile_pitch: int
     plane_pitch: int
+    scales_start: int  # in the weights
 
     def emit(self, fn: Function, at: Operands, planes: Pointer, first: Index, stop: Index) -> None:
         with fn.loop(stop, first) as tile:
@@ -34,6 +35,7 @@ class Scatter:
                     self.transform,
                     source,
                     place,
+                    at.weights + self.scales_start,
                     entry.int32(3) - phase.rows_short,
                     entry.int32(4) - phase.columns_short,
                 )
@@ -89,7 +91,14 @@ class WinogradKernel(Routine):
                     entry, channel = at.table + tile * TILE_COLUMNS, bundle * width
                     results = at.target + entry.int32(1) + channel, at.residual + entry.int32(2) + channel
                     sizes = (entry.int32(column) // (1 + self.pooled) for column in (3, 4))
-                    fn.call(gather, products + tile * width, *results, at.constants + channel, *sizes)
+                    fn.call(
+                        gather,
+                        products + tile * width,
+                        *results,
+                        at.constants + channel,
+                        at.weights + self.scatter.scales_start + channel,
+                        *sizes,
+                    )
 
     def _multiply(
         self, fn: Function, at: Operands, tiles: tuple[Index, Index], bundle: Index, following: Index

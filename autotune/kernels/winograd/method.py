@@ -38,15 +38,15 @@ class Method(Hashable, Protocol):
     def channels(self) -> int: ...
 
     def packing(self, width: int) -> Packing:
-        """`[panel][plane][depth][width]`."""
+        """`[panel][plane][depth][width]`, then any scales that the transforms need for each channel."""
 
     def table(self, layer: Layer) -> Table: ...
 
     def scatter(self, layer: Layer, plane_pitch: int) -> tuple[Routine, tuple[Phase, ...]]:
-        """The input transform, which takes (source, planes, rows, columns) and may write a vector past `depth`."""
+        """The input transform, which takes (source, planes, scales, rows, columns) and writes whole vectors."""
 
     def gather(self, layer: Layer, channels: int, plane_pitch: int) -> Routine:
-        """The output transform, which takes (planes, target, residual, constants, rows, columns)."""
+        """The output transform, which takes (planes, target, residual, constants, scales, rows, columns)."""
 
     def moves(self, lanes: int) -> tuple[int, int]:
         """About how many instructions each transform takes for one tile."""

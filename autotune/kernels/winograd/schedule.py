@@ -57,7 +57,8 @@ class WinogradSchedule:
     def steps(self, layers: Sequence[Layer]) -> list[Step]:
         [layer], method, tiling = layers, self.method, self.tiling
         table, width = method.table(layer), self.panels * tiling.width
-        scatter = Scatter(*method.scatter(layer, self._input_pitch), self._tile_pitch, self._input_pitch)
+        panel_floats = tiling.panels * method.planes * method.depth * tiling.width
+        scatter = Scatter(*method.scatter(layer, self._input_pitch), self._tile_pitch, self._input_pitch, panel_floats)
         counts = dict.fromkeys((min(width, method.channels), (method.channels - 1) % width + 1))
         gathers = tuple(method.gather(layer, count, self._product_pitch) for count in counts)
         # Products fill whole vectors, as the transform back reads them.

@@ -3,6 +3,10 @@
 Two adjacent pixels, the two halves of the input channels and the two halves of the outputs make a 2×2
 block product, which takes seven multiplications and not eight. A 2×2 tile of pixels does so twice over.
 A tile never spans two images, so one image cannot disturb another's result.
+
+The method adds different channels together, so a large one would drown a small one that has large weights.
+Each row and column of the weights is therefore scaled to a like size by a power of two, which the
+transforms undo. That makes the error, like a direct product's, independent of the channels' scales.
 """
 
 import functools
@@ -13,7 +17,7 @@ import numpy as np
 
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Int, Pointer, Vector
-from autotune.kernels.layer import Epilogue, Layer
+from autotune.kernels.layer import Epilogue, Layer, constants_pitch
 from autotune.kernels.layout import Floats, Table, View, ceil_div, round_up
 from autotune.kernels.winograd.matrices import Matrix, apply
 from autotune.kernels.winograd.method import Phase
@@ -60,20 +64,37 @@ def _place(index: int, levels: int) -> tuple[int, int, int]:
     return outer // 2, inner // 2, outer % 2 * 2 + inner % 2
 
 
+def _balanced(matrix: Floats, axis: int) -> tuple[Floats, Floats]:
+    """The matrix with each line along `axis` scaled to a largest value near 1, and the factors that undo that."""
+    largest = np.maximum(matrix.max(axis, keepdims=True), -matrix.min(axis, keepdims=True))
+    scales = np.ldexp(np.float32(1), np.frexp(largest)[1].clip(-126, 126))
+    return matrix * (1 / scales), np.where(largest == 0, 0, scales)
+
+
 @dataclass(frozen=True)
 class StrassenPacking:
+    """The panels, then the input channels' scales, then the output channels'."""
+
     shape: tuple[int, int, int, int]
     levels: int
     width: int
 
     @property
     def floats(self) -> int:
+        return self.scales_start + self.shape[1] + constants_pitch(self.shape[0])
+
+    @property
+    def scales_start(self) -> int:
         outputs, inputs = (channels >> self.levels for channels in self.shape[:2])
         return round_up(outputs, self.width) * _PLANES[self.levels] * inputs
 
     def pack(self, weights: Floats, packed: Floats) -> None:
         parts, transform = 2**self.levels, functools.reduce(np.kron, [_WEIGHTS] * self.levels).astype(np.float32)
-        by_part = weights.reshape(parts, -1, parts, self.shape[1] // parts)
+        balanced, output_scales = _balanced(weights.reshape(self.shape[:2]), axis=1)
+        balanced, input_scales = _balanced(balanced, axis=0)
+        packed, scales = np.split(packed, [self.scales_start])
+        scales[:] = np.pad(np.append(input_scales, output_scales), (0, len(scales) - sum(self.shape[:2])))
+        by_part = balanced.reshape(parts, -1, parts, self.shape[1] // parts)
         # A block's number has, for each level, a bit of its input part and then one of its output part.
         places = [_place(index, self.levels) for index in range(4**self.levels)]
         blocks = np.zeros((len(places), by_part.shape[3], self.width), np.float32)
@@ -94,12 +115,15 @@ class StrassenInput(Routine):
     pitches: tuple[int, int]
     plane_pitch: int
 
-    def emit(self, fn: Function, source: Pointer, planes: Pointer, rows: Int, columns: Int) -> None:
+    def emit(self, fn: Function, source: Pointer, planes: Pointer, scales: Pointer, rows: Int, columns: Int) -> None:
         down, across = (rows - 1) * self.pitches[0], (columns - 1) * self.pitches[1]
         places = [_place(index, self.levels) for index in range(4**self.levels)]
         blocks = [source + (down if y else 0) + (across if x else 0) + part * self.depth for y, x, part in places]
         for channel, used in fn.chunks(self.depth, fn.lanes):
-            values = [(block + channel).load(fn.lanes, used) for block in blocks]
+            values = [
+                (block + channel).load(fn.lanes, used) * (scales + channel + part * self.depth).load(fn.lanes)
+                for block, (_, _, part) in zip(blocks, places, strict=True)
+            ]
             for plane, value in enumerate(_nested(_INPUTS, self.levels, values.__getitem__)):
                 (planes + channel + plane * self.plane_pitch).store(value)
 
@@ -109,6 +133,7 @@ class StrassenOutput(Routine):
     levels: int
     channels: int
     part_pitch: int  # from one part of the output channels to the next
+    inputs: int  # whose scales come first
     plane_pitch: int
     target_pitches: tuple[int, int]
     residual_pitches: tuple[int, int]
@@ -122,6 +147,7 @@ class StrassenOutput(Routine):
         target: Pointer,
         residual: Pointer,
         constants: Pointer,
+        scales: Pointer,
         rows: Int,
         columns: Int,
     ) -> None:
@@ -130,19 +156,16 @@ class StrassenOutput(Routine):
             results = _nested(_RESULTS, self.levels, lambda plane: products[plane].load(fn.lanes))  # noqa: B023
             for index, value in enumerate(results):
                 y, x, part = _place(index, self.levels)
-                out, addend, own = (
-                    base + channel + (y * row + x * pixel + part * self.part_pitch)
-                    for base, (row, pixel) in (
-                        (target, self.target_pitches),
-                        (residual, self.residual_pitches),
-                        (constants, (0, 0)),
+                first = channel + part * self.part_pitch
+                out = target + first + (y * self.target_pitches[0] + x * self.target_pitches[1])
+                addend = residual + first + (y * self.residual_pitches[0] + x * self.residual_pitches[1])
+                has_row = not (y and self.overhangs[0]) or rows > 1
+                has_column = not (x and self.overhangs[1]) or columns > 1
+                with fn.when(has_row), fn.when(has_column):
+                    scale, bias = (scales + self.inputs + first).load(fn.lanes), (constants + first).load(fn.lanes)
+                    out.store(
+                        self.epilogue.emit(fn, value.times_plus(scale, bias), addend, constants + first, used), used
                     )
-                )
-                with (
-                    fn.when(not (y and self.overhangs[0]) or rows > 1),
-                    fn.when(not (x and self.overhangs[1]) or columns > 1),
-                ):
-                    out.store(self.epilogue.emit(fn, value + own.load(fn.lanes), addend, own, used), used)
 
 
 @dataclass(frozen=True)
@@ -181,7 +204,16 @@ class Strassen:
     def gather(self, layer: Layer, channels: int, plane_pitch: int) -> StrassenOutput:
         overhangs = bool(self.shape.out_height % self.levels), bool(self.shape.out_width % 2)
         pitches = _pitches(layer.target), _pitches(layer.residual)
-        return StrassenOutput(self.levels, channels, self.channels, plane_pitch, *pitches, overhangs, layer.epilogue)
+        return StrassenOutput(
+            self.levels,
+            channels,
+            self.channels,
+            self.shape.in_channels,
+            plane_pitch,
+            *pitches,
+            overhangs,
+            layer.epilogue,
+        )
 
     def moves(self, lanes: int) -> tuple[int, int]:
         return 3 * self.planes * ceil_div(self.depth, lanes), 4 * self.planes * ceil_div(self.channels, lanes)

@@ -72,7 +72,7 @@ class InputTransform(Routine):
     plane_pitch: int
     looks_ahead: bool
 
-    def emit(self, fn: Function, source: Pointer, planes: Pointer, rows: Int, columns: Int) -> None:
+    def emit(self, fn: Function, source: Pointer, planes: Pointer, scales: Pointer, rows: Int, columns: Int) -> None:
         vertical, horizontal = self.vertical, self.horizontal
         halfway = fn.stack(vertical.span * horizontal.products * _CHANNELS)
         half_row = horizontal.products * _CHANNELS
@@ -121,6 +121,7 @@ class OutputTransform(Routine):
         target: Pointer,
         residual: Pointer,
         constants: Pointer,
+        scales: Pointer,
         rows: Int,
         columns: Int,
     ) -> None:
