@@ -11,6 +11,8 @@ from autotune.graph import networks
 from autotune.graph.model import load_model
 from benchmarks.engines import Case
 
+_HEADLINE = "resnet50", "resnet18", "vgg16", "googlenet", "mobilenet_v2"
+
 
 def _numbers(text: str) -> list[int]:
     return [int(number) for number in text.split(",")]
@@ -18,7 +20,7 @@ def _numbers(text: str) -> list[int]:
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    options.add_argument("models", nargs="*", default=networks.NAMES, help="ONNX files or built-in networks")
+    options.add_argument("models", nargs="*", default=_HEADLINE, help="ONNX files or built-in networks")
     options.add_argument("--threads", type=_numbers, default="1,2")
     options.add_argument("--batch", type=_numbers, default="1")
     options.add_argument("--budget", type=float, default=60, help="seconds for each plan that is missing; 0 for none")

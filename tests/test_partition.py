@@ -2,11 +2,13 @@
 
 import pytest
 
+from autotune.engine.system import this_machine
 from autotune.jit.target import named_target
 from autotune.kernels.layout import Split
-from autotune.kernels.registry import refusal, schedule
+from autotune.kernels.registry import schedule
+from autotune.predict.defaults import default_config
 from autotune.predict.estimate import balance
-from autotune.problem import Config, ConvShape
+from autotune.problem import Config, ConvShape, Problem
 
 LAYERS = [
     "1x3x224x224->64 k7x7 s2 p3",
@@ -31,9 +33,10 @@ def test_defaults_keep_most_threads_busy(isa, shape, threads):
     chain = (ConvShape.parse(shape),)
     items = schedule(chain, Config("direct", (), threads), named_target(isa)).work().items
     assert balance(items, threads) >= 0.66 * threads
-    if not refusal("winograd", chain):  # its tiles are fewer and larger
-        items = schedule(chain, Config("winograd", (), threads), named_target(isa)).work().items
-        assert balance(items, threads) >= min(0.66 * threads, 16)
+    # Winograd has fewer and larger items. It is the default only where it gains more than they lose.
+    config = default_config(Problem(chain), threads, named_target(isa), this_machine(named_target(isa)))
+    assert balance(schedule(chain, config, named_target(isa)).work().items, threads) >= 0.5 * config.threads
+    assert config.threads == threads or chain[0].flops < 10**7
 
 
 @pytest.mark.parametrize("total", [1, 7, 49, 196, 3136])

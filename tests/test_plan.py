@@ -13,7 +13,9 @@ from autotune.problem import Config, ConvShape
 
 MACHINE = Machine("Example CPU", "znver3", "avx2", ("avx2", "fma"), 32, 512, 32768, 2)
 SHAPE = ConvShape.parse("1x64x56x56->64 k3x3 p1")
-LAYER = PlanLayer("conv1", SHAPE, False, "clamp", "winograd", {"m": 6}, 2, 0.4567, 9.134, "estimated", "direct", 0.25)
+LAYER = PlanLayer(
+    "conv1", SHAPE, False, "clamp", "winograd", {"m": "6x6"}, 2, 0.4567, 9.134, "estimated", "direct", 0.25
+)
 SIZE = TunedSize({"images": (1, 64, 56, 56)}, 0.5, 0.75, 10.0, "estimated")
 PLAN = Plan(MACHINE, (LAYER,), "small.onnx", "time", 2, (SIZE,))
 DOCUMENTED = re.search(r"```json\n(.*?)```", (Path(__file__).parents[1] / "docs/plan-format.md").read_text(), re.S)[1]
@@ -33,7 +35,7 @@ def test_the_file_is_as_documented(path):
     PLAN.save(path)
     assert path.read_text() == DOCUMENTED
     assert {Plan.load(path)} == {PLAN}
-    assert LAYER.config == Config("winograd", (("m", 6),), 2)
+    assert LAYER.config == Config("winograd", (("m", "6x6"),), 2)
 
 
 def test_odd_names_and_groups_survive(path):
@@ -102,7 +104,7 @@ def test_errors_name_the_layer_and_the_field(path, key, values):
         ('{"format_version": true}', "whole number"),
         ("[" * 100_000, "nested too deeply"),
         ("1" * 5000, "too many digits"),
-        (DOCUMENTED.replace('"m": 6', '"m": 6, "m": 4'), 'conv1.*"m" appears more than once'),
+        (DOCUMENTED.replace('"m": "6x6"', '"m": 6, "m": 4'), 'conv1.*"m" appears more than once'),
         (DOCUMENTED.replace('"shape"', '"shap"'), 'conv1.*"shape" is missing'),
     ],
     ids=lambda text: text[:20],

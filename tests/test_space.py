@@ -47,7 +47,7 @@ def test_files_saved_on_windows(tmp_path, encoding):
         ("direct.split = [[1]]", "pixels"),
         ('direct.tile.sse = ["4x2"]', "no instruction set"),
         ('direct.tile.neon = ["4 by 2"]', "a pair"),
-        (f"direct.block = {list(range(5000))}", "combinations"),
+        (f"direct.block = {list(range(5000))}\ndirect.panels = {list(range(50))}", "combinations"),
     ],
     ids=lambda text: text[:30],
 )

@@ -127,10 +127,18 @@ def test_a_budget_of_zero_measures_nothing(tune, rows):
 
 
 def test_a_tiny_budget_gives_a_sound_plan_and_says_that_it_is_untuned(tune):
-    with pytest.warns(AutotuneWarning, match="budget ran out with 1 of the 1 shapes still untuned"):
-        plan = tune(space=None, budget=0.001)
-    assert plan.sizes[0].time_ms == plan.sizes[0].default_time_ms
-    check(plan)
+    model = chain((1, 16, 12, 12), ((16, 3), (8, 1)))
+    with pytest.warns(AutotuneWarning, match="budget ran out with 1 of the 2 shapes still untuned"):
+        plan = tune(model, space=None, budget=0.001)
+    assert [layer.runner_up is not None for layer in plan.layers] == [True, False]
+    check(plan, model)
+
+
+def test_a_plan_that_is_the_default_shows_no_gain(tune, monkeypatch):
+    monkeypatch.setattr(rounds.Rounds, "run", lambda *_: None)
+    with pytest.warns(AutotuneWarning, match="still untuned"):
+        [size] = tune(space=None).sizes
+    assert size.time_ms == size.default_time_ms
 
 
 def test_starting_the_workers_is_not_reserved_for_again(tune, monkeypatch):

@@ -37,6 +37,7 @@ class Space:
             for name, knobs in _read(file, target).items():
                 values[name] |= knobs
                 overridden.add(name)
+                _check_size(knobs, name, describe(file, "search space"))
         names = tuple(
             dict.fromkeys(algorithm_named(name).name for name in (ALGORITHMS if algorithms is None else algorithms))
         )
@@ -71,10 +72,14 @@ class Space:
         """The algorithm's own default, unless a user's file has the say, then every combination. Some are not legal."""
         if name not in self.overridden:
             yield Config.of(name, defaults(name, problem.chain, threads, self.target), threads)
-        if math.prod(map(len, self.knobs(problem, name).values())) > _MOST_COMBINATIONS:
-            raise AutotuneError(f"the search space gives {name} over {_MOST_COMBINATIONS:,} combinations: list fewer")
+        _check_size(self.knobs(problem, name), name, "the search space")
         choices = ([(knob, value) for value in values] for knob, values in sorted(self.knobs(problem, name).items()))
         yield from (Config(name, knobs, threads) for knobs in itertools.product(*choices))
+
+
+def _check_size(knobs: Values, name: str, place: str) -> None:
+    if math.prod(map(len, knobs.values())) > _MOST_COMBINATIONS:
+        raise AutotuneError(f"{place} gives {name} over {_MOST_COMBINATIONS:,} combinations: list fewer")
 
 
 def _read(path: StrPath, target: Target) -> dict[str, Values]:

@@ -1,8 +1,10 @@
 """`autotune.tune`, and the run behind both it and the command."""
 
 import math
+import signal
+import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -107,7 +109,10 @@ def run(request: Request, started: float) -> Outcome:
             tqdm(total=budget, bar_format=layout, disable=not (request.progress and budget), mininterval=1, miniters=0)
         )
 
+        heed_interrupt = stack.enter_context(_interrupts_deferred())
+
         def progress(doing: str) -> None:
+            heed_interrupt()
             bar.set_postfix_str(doing, refresh=False)
             bar.update(min(time.perf_counter() - started, budget) - bar.n)
 
@@ -117,6 +122,35 @@ def run(request: Request, started: float) -> Outcome:
             bar.set_postfix_str("done", refresh=False)
             bar.update(budget - bar.n)
         return tuner.outcome()
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[Callable[[], None]]:
+    """Ctrl-C waits for the function given here to be called. A second one does not wait.
+
+    Raised just anywhere, it can land in an import, a finalizer or joblib, which swallow it or make it another error.
+    """
+    pending: list[bool] = []
+
+    def note(*_: object) -> None:
+        pending.append(True)
+        if len(pending) > 1:
+            raise KeyboardInterrupt
+
+    def heed() -> None:
+        if pending:
+            raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    is_ours = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_ours:
+        signal.signal(signal.SIGINT, note)
+    try:
+        yield heed
+        heed()
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.ensemble import ExtraTreesRegressor
 
 from autotune.energy import estimate as energy
 from autotune.problem import Trial
@@ -51,6 +50,8 @@ class CostModel:
 
     def train(self) -> None:
         if len(self._targets) >= _FEWEST_ROWS:
+            from sklearn.ensemble import ExtraTreesRegressor  # a second that a short budget cannot spare
+
             forest = ExtraTreesRegressor(TREES, min_samples_leaf=2, max_features=0.5, random_state=self._seed)
             self._trees = forest.fit(self._features[-MOST_ROWS:], self._targets[-MOST_ROWS:]).estimators_
 

@@ -1,8 +1,8 @@
 """Spending the budget over a network's problems: propose, compile, measure, store, learn, and again."""
 
 import functools
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 from autotune.jit.target import ISAS, named_target
@@ -35,13 +35,15 @@ class Rounds:
         self.measured = self.reused = self.failed = 0
         self._counts, self._space, self._machine, self._store = counts, space, machine, store
         self._model, self._trained_on = CostModel(seed), 0
-        self._seconds: Counter[Problem] = Counter()
+        self._seconds = dict.fromkeys(counts, 0.0)
         self._recall()
 
     def run(self, bench: Bench, deadline: float, tick: Callable[[], None]) -> None:
         """Until the deadline, or until every candidate has been tried."""
         measure = functools.partial(self._measure, bench, deadline, tick)
         by_worth = sorted(self.searches.values(), key=self._worth_ms, reverse=True)
+        if by_worth and not self.reused:  # however short the budget, a first run leaves something to build on
+            self._measure(bench, math.inf, tick, [by_worth[0].untried_openers(self._space.thread_counts[-1])])
         for threads in dict.fromkeys((self._space.thread_counts[-1], 1)):
             for start in range(0, len(by_worth), _PROBLEMS_A_ROUND):
                 measure([search.untried_openers(threads) for search in by_worth[start : start + _PROBLEMS_A_ROUND]])
@@ -81,7 +83,7 @@ class Rounds:
                     self._model.add(candidate, trial)
                     self.measured += 1
                     self.failed += trial.status != "ok"
-                self._seconds[search.problem] += time.perf_counter() - start + compiling * len(heat)  # type: ignore[assignment]
+                self._seconds[search.problem] += time.perf_counter() - start + compiling * len(heat)
                 tick()
 
     def _recall(self) -> None:
