@@ -20,10 +20,11 @@ class Chooser:
         self.threads, self._target, self._machine = threads, target, machine
         self._entries: dict[tuple[int, ...], list[PlanLayer]] | None = None
         self._groups: dict[int | None, list[PlanLayer]] = {}
+        self._listed: Sequence[PlanLayer] = ()
         if plan and (differences := machine.cpu_differences(plan.machine)):
             warn(f"the plan was made on another CPU ({'; '.join(differences)}): using defaults. Run tune-network here")
         elif plan:
-            self._entries = {}
+            self._entries, self._listed = {}, plan.layers
             for entry in plan.layers:
                 self._entries.setdefault(_filter(entry.shape), []).append(entry)
                 if entry.group is not None:
@@ -38,18 +39,21 @@ class Chooser:
 
     def choose(self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit] = ()) -> Lineup:
         """`chains` are the layers that could be fused."""
-        entries = [self._nearest(name, problem) for name, problem in layers]
+        entries = self._tuned_as(layers) or [self._nearest(name, problem) for name, problem in layers]
+
+        def group(chain: Unit) -> list[PlanLayer] | None:
+            return self._group([layers[index][1] for index in chain], [entries[index] for index in chain])
 
         def is_fused(chain: Unit) -> bool:
             if not any(entries[index] for index in chain):
                 return self.fuses([layers[index][1] for index in chain])
-            return self._group([layers[index] for index in chain]) is not None
+            return group(chain) is not None
 
         lineup: dict[Unit, Config] = {}
         notes: dict[str, list[str]] = {}
         for unit in units(len(layers), filter(is_fused, chains)):
             members = [layers[index] for index in unit]
-            found = self._group(members) if len(unit) > 1 else [entry for entry in [entries[unit[0]]] if entry]
+            found = group(unit) if len(unit) > 1 else [entry for entry in [entries[unit[0]]] if entry]
             lineup[unit], note = self._fit(Problem.joining([problem for _, problem in members]), found or [])
             if note and self._entries is not None:
                 notes.setdefault(note[0], []).extend(f"{name!r} {note[1]}" for name, _ in members)
@@ -60,16 +64,22 @@ class Chooser:
             warn(f"the plan does not fit: {'; '.join(parts)}. Run tune-network on this model at this input size")
         return lineup
 
+    def _tuned_as(self, layers: Sequence[tuple[str, Problem]]) -> Sequence[PlanLayer | None]:
+        """The entries of the size that has just these layers. Sizes may share a layer and differ on fusing it."""
+        ours = [(name, problem.shape) for name, problem in layers]
+        theirs = [(entry.name, entry.shape) for entry in self._listed]
+        starts = (start for start in range(len(theirs)) if theirs[start : start + len(ours)] == ours)
+        return next((self._listed[start : start + len(ours)] for start in starts), ())
+
     def _nearest(self, name: str, problem: Problem) -> PlanLayer | None:
         entries = (self._entries or {}).get(_filter(problem.shape), [])
         return min(entries, key=lambda entry: _distance(name, problem, entry), default=None)
 
-    def _group(self, members: Sequence[tuple[str, Problem]]) -> list[PlanLayer] | None:
+    def _group(self, members: Sequence[Problem], entries: Sequence[PlanLayer | None]) -> list[PlanLayer] | None:
         """The plan's group for these layers, if it fuses just these, and all its entries agree on how."""
-        depthwise = next(member for member in members if member[1].shape.groups > 1)
-        entry = self._nearest(*depthwise)
+        entry = next(entry for problem, entry in zip(members, entries, strict=True) if problem.shape.groups > 1)
         group = self._groups.get(entry.group, []) if entry else []
-        same = [_filter(entry.shape) for entry in group] == [_filter(problem.shape) for _, problem in members]
+        same = [_filter(entry.shape) for entry in group] == [_filter(problem.shape) for problem in members]
         return group if same and len({entry.config for entry in group}) == 1 else None
 
     def _fit(self, problem: Problem, entries: Sequence[PlanLayer]) -> tuple[Config, _Note | None]:
