@@ -1,6 +1,5 @@
 """A model and its plan on this machine: what a Session runs, and what can be compiled ahead of one."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,47 +11,48 @@ from autotune.errors import AutotuneError, warn
 from autotune.files import StrPath, describe
 from autotune.graph.lowering import lower
 from autotune.graph.model import ModelLike, load_model
+from autotune.graph.ops import Graph
 from autotune.graph.sizes import InputSize, input_shapes
 from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
 from autotune.jit.compiler import with_callees
 from autotune.jit.target import host_target
-from autotune.plan import Plan
+from autotune.plan import Plan, plan_from
 from autotune.predict.choices import Chooser
-from autotune.problem import checked_threads
+from autotune.problem import Lineup, checked_threads
 
 
 class Deployment:
     def __init__(
         self, model: ModelLike, plan: Plan | StrPath | None, threads: int | None, weights: StrPath | None
     ) -> None:
-        if isinstance(plan, str | os.PathLike):
-            plan = Plan.load(plan)
-        elif plan is not None and not isinstance(plan, Plan):
-            raise AutotuneError(f"plan must be a Plan or the path of one, not a {type(plan).__name__}")
+        self.plan = plan = plan_from(plan, "plan")
         self.target = host_target()
-        machine = system.this_machine(self.target)
+        self.machine = machine = system.this_machine(self.target)
         is_foreign = plan and machine.cpu_differences(plan.machine)
-        threads = _thread_limit(None if is_foreign else plan, threads, machine.cores)
+        self.threads = _thread_limit(None if is_foreign else plan, threads, machine.cores)
         self.model = load_model(model, weights)
-        self._plan, self._chooser = plan, Chooser(plan, threads, self.target, machine)
+        self._chooser = Chooser(plan, self.threads, self.target, machine)
 
     def expected_shapes(self) -> list[dict[str, Shape]]:
         """The input sizes that the plan or the model tells of."""
         ports = self.model.inputs
         tuned = [
             {port.name: size.inputs[port.name] for port in ports}
-            for size in (self._plan.sizes if self._plan else ())
+            for size in (self.plan.sizes if self.plan else ())
             if all(port.name in size.inputs and port.fits(size.inputs[port.name]) for port in ports)
         ]
         shapes = {port.name: shape for port in ports if (shape := port.default_shape()) is not None}
         is_fixed = all(isinstance(extent, int) for port in ports for extent in port.shape)
-        return tuned or ([shapes] if len(shapes) == len(ports) and (is_fixed or self._plan) else [])
+        return tuned or ([shapes] if len(shapes) == len(ports) and (is_fixed or self.plan) else [])
 
-    def blueprint(self, shapes: Mapping[str, Shape | None]) -> Blueprint:
-        graph, chooser = lower(self.model, shapes), self._chooser
-        lineup = chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
-        return Blueprint(graph, lineup, chooser.threads, self.target)
+    def choices(self, shapes: Mapping[str, Shape | None]) -> tuple[Graph, Lineup]:
+        graph = lower(self.model, shapes)
+        return graph, self._chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
+
+    def blueprint(self, shapes: Mapping[str, Shape | None], lineup: Lineup | None = None) -> Blueprint:
+        graph, lineup = self.choices(shapes) if lineup is None else (lower(self.model, shapes), lineup)
+        return Blueprint(graph, lineup, self.threads, self.target)
 
     def compile(self, home: Path, batch_size: int | None, sizes: Sequence[InputSize]) -> int:
         """Write all the code for these sizes, or else the expected ones, under `home`. Gives the number of routines."""

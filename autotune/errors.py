@@ -9,6 +9,10 @@ class AutotuneError(Exception):
     """Any error that a user can cause. The message names the thing, the cause and the way out."""
 
 
+class NewerFormatError(AutotuneError):
+    """A file from a later release, which must be left as it is."""
+
+
 class AutotuneWarning(UserWarning):
     """The work goes on, but not quite as asked: for example, a plan does not fit the model."""
 

@@ -16,7 +16,7 @@ from autotune.errors import AutotuneError
 
 StrPath = str | os.PathLike[str]
 
-_MAX_TEXT_MB = 64
+_MAX_MB = 64
 _MAX_LINKS = 40
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -36,20 +36,25 @@ _ZEROS = (
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
-def read_text(path: StrPath, what: str) -> str:
-    """The file's text with `\\n` line ends, in whichever encoding an editor or a spreadsheet saved it."""
+def read_bytes(path: StrPath, what: str) -> bytes:
     name = describe(path, what)
     try:
         with open(path, "rb") as file:
-            data = file.read((_MAX_TEXT_MB << 20) + 1)
+            data = file.read((_MAX_MB << 20) + 1)
     except FileNotFoundError:
         raise AutotuneError(f"{name} does not exist: check the path") from None
     except IsADirectoryError:
         raise AutotuneError(f"{name} is a folder: give the path of a file") from None
     except OSError as error:
         raise AutotuneError(f"{name} cannot be read ({error.strerror}): check the path and its permissions") from None
-    if len(data) > _MAX_TEXT_MB << 20:
-        raise AutotuneError(f"{name} is larger than the limit of {_MAX_TEXT_MB} MB: check that it is the right file")
+    if len(data) > _MAX_MB << 20:
+        raise AutotuneError(f"{name} is larger than the limit of {_MAX_MB} MB: check that it is the right file")
+    return data
+
+
+def read_text(path: StrPath, what: str) -> str:
+    """The file's text with `\\n` line ends, in whichever encoding an editor or a spreadsheet saved it."""
+    data, name = read_bytes(path, what), describe(path, what)
     for encoding in _likely_encodings(data):
         with suppress(UnicodeDecodeError):
             # DOS tools end a file with Ctrl-Z.
@@ -109,6 +114,10 @@ def _writing(path: StrPath, what: str) -> Iterator[None]:
     except OSError as error:
         way_out = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "choose another path"
         raise AutotuneError(f"{name} cannot be written ({error.strerror}): {way_out}") from None
+
+
+def names_descriptor(path: StrPath) -> bool:
+    return _named_descriptor(path) is not None
 
 
 def _named_descriptor(path: StrPath) -> int | None:

@@ -1,8 +1,8 @@
-"""The identity of a machine, as plans and measurements record it."""
+"""The identity of a machine, as plans and measurements record it, and its measured limits."""
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 
 @dataclass(frozen=True)
@@ -36,3 +36,17 @@ class Machine:
         if unshared := sorted(set(self.features) ^ set(other.features)):
             found.append(f"features {', '.join(unshared)} on only one of the two")
         return found
+
+
+@dataclass(frozen=True)
+class Limits:
+    """A machine's measured speeds. They vary from one measurement to the next, so they are no part of its identity."""
+
+    peak_gflops: float  # of one core, as are the next two
+    cache_gb_per_s: float  # reading from the cache beyond L2
+    memory_gb_per_s: float
+    all_memory_gb_per_s: float  # with every usable core reading
+
+    def best_of(self, other: "Limits") -> "Limits":
+        """A busy moment can only make a limit look lower."""
+        return Limits(*map(max, astuple(self), astuple(other)))

@@ -1,16 +1,20 @@
 """A tuned network's choices, and the JSON file that keeps them (docs/plan-format.md)."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import get_args
+from typing import Literal, get_args
 
 from autotune._document import Fields, dumps, is_integer
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, NewerFormatError
 from autotune.files import StrPath, describe, read_text, write_atomically
 from autotune.machine import Machine
 from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params
 
 _FORMAT_VERSION = 1
+_MARGINS = "margin", "margin_low", "margin_high"
+
+TimeSource = Literal["measured", "predicted"]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class PlanLayer:
     runner_up: str | None = None  # the next best algorithm
     margin: float | None = None  # how much more the runner-up costs: 0.25 is 25%
     group: int | None = None  # entries that run fused share it; each carries the group's time, which counts once
+    time_source: TimeSource | None = None
 
     @property
     def config(self) -> Config:
@@ -45,6 +50,9 @@ class TunedSize:
     default_time_ms: float | None  # with no plan
     energy_mj: float | None
     energy_source: str | None
+    margin: float | None = None  # how much more of the objective the default costs, then its 95% interval
+    margin_low: float | None = None
+    margin_high: float | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,14 @@ class Plan:
         return _read_plan(Fields.parse(read_text(path, "plan"), describe(path, "plan")))
 
 
+def plan_from(given: "Plan | StrPath | None", argument: str) -> Plan | None:
+    if isinstance(given, str | os.PathLike):
+        return Plan.load(given)
+    if given is not None and not isinstance(given, Plan):
+        raise AutotuneError(f"{argument} must be a Plan or the path of one, not a {type(given).__name__}")
+    return given
+
+
 def _plan_document(plan: Plan) -> dict[str, object]:
     return {
         "format_version": _FORMAT_VERSION,
@@ -85,12 +101,14 @@ def _plan_document(plan: Plan) -> dict[str, object]:
 
 
 def _size_document(size: TunedSize) -> dict[str, object]:
+    margins = {key: _rounded(getattr(size, key)) for key in _MARGINS}
     return {
         "inputs": dict(size.inputs),
         "time_ms": _rounded(size.time_ms),
         "default_time_ms": _rounded(size.default_time_ms),
         "energy_mj": _rounded(size.energy_mj),
         "energy_source": size.energy_source,
+        **{key: value for key, value in margins.items() if value is not None},
     }
 
 
@@ -105,6 +123,7 @@ def _layer_document(layer: PlanLayer) -> dict[str, object]:
         "params": layer.config.params,
         "threads": layer.threads,
         "time_ms": _rounded(layer.time_ms),
+        "time_source": layer.time_source,
         "energy_mj": _rounded(layer.energy_mj),
         "energy_source": layer.energy_source,
         **{key: value for key, value in extras.items() if value is not None},
@@ -119,7 +138,7 @@ def _read_plan(plan: Fields) -> Plan:
     if not plan.has("format_version"):
         raise AutotuneError(f'{plan.place} has no "format_version": check that it is a plan from tune-network')
     if (version := plan.integer("format_version", 1)) > _FORMAT_VERSION:
-        raise AutotuneError(
+        raise NewerFormatError(
             f"{plan.place} has format version {version}, but this release reads up to {_FORMAT_VERSION}: "
             "upgrade conv-autotune"
         )
@@ -159,6 +178,7 @@ def _read_size(size: Fields) -> TunedSize:
         default_time_ms=size.optional(size.number, "default_time_ms"),
         energy_mj=size.optional(size.number, "energy_mj"),
         energy_source=size.optional(size.text, "energy_source"),
+        **{key: size.optional(size.number, key, -1) for key in _MARGINS},
     )
 
 
@@ -178,6 +198,7 @@ def _read_layer(layer: Fields) -> PlanLayer:
         # Within the noise, the runner-up can be the one that measured cheaper.
         margin=layer.optional(layer.number, "margin", -1),
         group=layer.optional(layer.integer, "group", 0),
+        time_source=layer.optional(layer.choice, "time_source", get_args(TimeSource)),
     )
 
 

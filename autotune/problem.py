@@ -23,6 +23,12 @@ _SHAPE = re.compile(
 )
 
 
+def checked_seed(seed: object) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+        raise AutotuneError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed!r}")
+    return int(seed)
+
+
 def checked_threads(threads: object) -> int:
     if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= int(threads) <= MAX_THREADS:
         raise AutotuneError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
@@ -146,6 +152,10 @@ def chain_text(chain: Chain) -> str:
     return " | ".join(map(str, chain))
 
 
+def parse_chain(text: str) -> Chain:
+    return tuple(map(ConvShape.parse, text.split(" | ")))
+
+
 @dataclass(frozen=True)
 class Problem:
     """A chain of convolutions that run as one, usually of length one, and what follows the last in registers.
@@ -208,7 +218,7 @@ def units(count: int, fused: Iterable[Unit]) -> list[Unit]:
 class Trial:
     """One candidate, checked and timed. Only a trial whose status is `ok` has figures.
 
-    Shared machines drift, so each candidate runs in turn with a reference: the best one known at the time.
+    Shared machines drift, so each candidate runs in turn with a reference: the best of its problem's first few.
     `reference_ms` is what that took beside it, by the median paired ratio, and `reference_usual_ms` is what
     it is on record for.
     """
@@ -230,3 +240,15 @@ class Trial:
     def drift(self) -> float:
         """How much slower than usual the machine was during this trial."""
         return self.reference_ms / self.reference_usual_ms if self.reference_ms and self.reference_usual_ms else 1.0
+
+    @property
+    def steady_time_ms(self) -> float:
+        """Of a trial that ran right, with the drift taken out."""
+        assert self.time_ms
+        return self.time_ms / self.drift
+
+    @property
+    def watts(self) -> float:
+        assert self.time_ms
+        assert self.energy_mj
+        return self.energy_mj / self.time_ms

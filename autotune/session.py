@@ -6,7 +6,8 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Self
 
 from autotune import folders
 from autotune.deployment import Deployment
@@ -19,6 +20,9 @@ from autotune.graph.model import ModelLike
 from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
 from autotune.plan import Plan
+
+if TYPE_CHECKING:
+    from autotune.best_of import BestOf
 
 _MOST_PROGRAMS = 8
 _SESSIONS: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -39,7 +43,8 @@ class Session:
     `model` is an ONNX file's path, its bytes, a ModelProto or a built-in network's name. `plan` is a Plan or
     its file; without one, each layer gets sound defaults. `threads` is the most that a layer may use: by
     default the plan's count, or one for each usable core. `weights` is a file of trained weights for a
-    built-in network. Calls from several threads take turns.
+    built-in network. With `best_of`, it tunes while it serves: see `plan` and `settled`. Calls from several
+    threads take turns.
     """
 
     def __init__(
@@ -49,17 +54,35 @@ class Session:
         threads: int | None = None,
         *,
         weights: StrPath | None = None,
+        best_of: bool = False,
     ) -> None:
         self._deployment = Deployment(model, plan, threads, weights)
         self._model, self._target = self._deployment.model, self._deployment.target
         self._weights = PackedWeights()
         self._programs: OrderedDict[tuple[tuple[str, Shape | None], ...], Program] = OrderedDict()
         self._cache_folder = folders.code_cache()
-        self._team: Team | None = Team(CodeCache(self._target, self._cache_folder))
+        team = Team(CodeCache(self._target, self._cache_folder))
+        self._team: Team | None = team
         self._lock = threading.Lock()
+        self._best_of: BestOf | None = None
+        if best_of:
+            self._best_of = import_module("autotune.best_of").BestOf(self._deployment, self._cache_folder)
         _SESSIONS.add(self)
         for shapes in self._deployment.expected_shapes()[:1]:
-            self._program(shapes)
+            if not (self._best_of and self._best_of.race(shapes, team)):
+                self._program(shapes)
+
+    @property
+    def plan(self) -> Plan | None:
+        """With `best_of`, the leading choices for each input size so far. Otherwise the plan that it was given."""
+        with self._lock:
+            return self._best_of.plan() if self._best_of else self._deployment.plan
+
+    @property
+    def settled(self) -> bool:
+        """False while `best_of` has layers that still take turns."""
+        with self._lock:
+            return not self._best_of or self._best_of.is_settled
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
@@ -76,7 +99,12 @@ class Session:
         with self._lock:
             if self._team is None:
                 raise AutotuneError("this Session is closed: make a new one")
-            outputs = self._program(shapes).run(feed, self._team)
+            race = self._best_of.race(shapes, self._team) if self._best_of else None
+            outputs = (race or self._program(shapes)).run(feed, self._team)
+            if self._best_of and race and race.is_over:
+                self._best_of.settle(shapes)
+                del race  # the losers' weights go before the winners' are packed
+                self._program(shapes)
         return [outputs[name] for name in output_names or known]
 
     def get_inputs(self) -> list[NodeArg]:
@@ -93,6 +121,8 @@ class Session:
                 self._team.close()
             self._team = None
             self._programs.clear()
+            if self._best_of:
+                self._best_of.close()
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +133,7 @@ class Session:
     def _program(self, shapes: Mapping[str, Shape | None]) -> Program:
         key = tuple(shapes.items())
         if key not in self._programs:
-            blueprint = self._deployment.blueprint(shapes)
+            blueprint = self._deployment.blueprint(shapes, self._best_of.winners(shapes) if self._best_of else None)
             self._programs[key] = Program(blueprint, CodeCache(self._target, self._cache_folder), self._weights)
             if len(self._programs) > _MOST_PROGRAMS:
                 self._programs.popitem(last=False)

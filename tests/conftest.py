@@ -14,3 +14,9 @@ def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOTUNE_HOME", str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """Whether the machine that runs the tests is busy must not decide them."""
+    monkeypatch.setattr("autotune.tuning.load.LoadWatch.share", lambda _: 1.0)

@@ -20,7 +20,9 @@ from autotune.store import query
 
 # One candidate a shape, so that the search ends long before the budget does.
 QUICK = "--algorithms", "direct", "--space", "one.toml", "--threads", "1", "--budget", "3000"
-COLUMNS = "layer,shape,algorithm,threads,time_ms,gflops,energy_mj,energy_source,runner_up,margin_percent,group"
+COLUMNS = (
+    "layer,shape,algorithm,threads,time_ms,time_source,gflops,energy_mj,energy_source,runner_up,margin_percent,group"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -57,8 +59,28 @@ def test_the_table_and_a_second_run(command):
     assert [row.split()[0] for row in rows] == [layer.name for layer in Plan.load("m.plan.json").layers]
     assert all("estimated" in line for line in (*rows, network))
     assert "untuned default" in network
-    assert summary == "Measured 3 candidates, and reused 0. The plan is in m.plan.json"
-    assert "Measured 0 candidates, and reused 3." in command("m.onnx", *QUICK)[1]
+    assert summary == "Measured 3 candidates, and reused 0. Nothing was left to gain. The plan is in m.plan.json"
+    before, again = Path("m.plan.json").read_text(), command("m.onnx", *QUICK)[1]
+    assert "Measured 0 candidates, and reused 3." in again
+    assert "than the existing plan's, so that stays" in again
+    assert Path("m.plan.json").read_text() == before
+
+
+def test_a_budget_of_zero_marks_its_layers(command):
+    rows = json.loads(command("m.onnx", "--budget", "0", "--format", "json")[1])
+    assert [row["time_source"] for row in rows] == ["predicted"] * 4
+    assert Path("m.plan.json").read_text().count('"predicted"') == 4
+
+
+def test_a_damaged_plan_is_replaced_and_a_newer_one_is_left(command):
+    Path("m.plan.json").write_text('{"format_version": 1, "layers": [')
+    status, _, err = command("m.onnx", "--budget", "0")
+    assert (status, len(Plan.load("m.plan.json").layers)) == (0, 4)
+    assert "will be replaced" in err
+    Path("m.plan.json").write_text(newer := '{"format_version": 99}')
+    status, _, err = command("m.onnx", "--budget", "0")
+    assert (status, Path("m.plan.json").read_text()) == (2, newer)
+    assert "upgrade" in err
 
 
 @pytest.mark.parametrize(
@@ -118,6 +140,10 @@ def test_a_shape_list(command):
         ("m.onnx --threads 0", "threads"),
         ("m.onnx --threads many", "--threads"),
         ("m.onnx --budget nan", "budget"),
+        ("m.onnx --budget 0 --exhaustive", "budget of 0"),
+        ("m.onnx --seed -3", "seed"),
+        ("m.onnx --cost-model one.toml", "no .npz file"),
+        ("m.onnx --cost-model one.toml -o one.toml", "would overwrite"),
         ("m.onnx --algorithms direct,fft", "no algorithm 'fft'"),
         ("m.onnx --objective power", "--objective"),
         ("m.onnx --space absent.toml", "absent.toml"),
@@ -176,9 +202,10 @@ def test_ctrl_c_keeps_the_rows_and_leaves_no_process(moment):
     script = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from autotune.engine import system; system.usable_cores = lambda: 2\n"
+        "from autotune.tuning.load import LoadWatch; LoadWatch.share = lambda _: 1\n"
         "from autotune.cli.main import tune_network; tune_network()"
     )
-    arguments = [sys.executable, "-c", script, "m.onnx", "--db", "tuning.db", "--budget", "3000"]
+    arguments = [sys.executable, "-c", script, "m.onnx", "--db", "tuning.db", "--exhaustive"]
     with open("log", "w") as log:
         process = subprocess.Popen(arguments, stdout=log, stderr=log, start_new_session=True)
     try:

@@ -14,9 +14,22 @@ from autotune.problem import Config, ConvShape
 MACHINE = Machine("Example CPU", "znver3", "avx2", ("avx2", "fma"), 32, 512, 32768, 2)
 SHAPE = ConvShape.parse("1x64x56x56->64 k3x3 p1")
 LAYER = PlanLayer(
-    "conv1", SHAPE, False, "clamp", "winograd", {"m": "6x6"}, 2, 0.4567, 9.134, "estimated", "direct", 0.25
+    "conv1",
+    SHAPE,
+    False,
+    "clamp",
+    "winograd",
+    {"m": "6x6"},
+    2,
+    0.4567,
+    9.134,
+    "estimated",
+    "direct",
+    0.25,
+    None,
+    "measured",
 )
-SIZE = TunedSize({"images": (1, 64, 56, 56)}, 0.5, 0.75, 10.0, "estimated")
+SIZE = TunedSize({"images": (1, 64, 56, 56)}, 0.5, 0.75, 10.0, "estimated", 0.5, 0.48, 0.53)
 PLAN = Plan(MACHINE, (LAYER,), "small.onnx", "time", 2, (SIZE,))
 DOCUMENTED = re.search(r"```json\n(.*?)```", (Path(__file__).parents[1] / "docs/plan-format.md").read_text(), re.S)[1]
 

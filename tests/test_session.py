@@ -43,7 +43,7 @@ def test_the_public_surface():
     assert autotune.__all__ == ["AutotuneError", "AutotuneWarning", "Plan", "Session", "__version__", "tune"]
     assert all(getattr(autotune, name) for name in autotune.__all__)
     session = Session(FREE)
-    assert public(session) == {"run", "get_inputs", "get_outputs", "close"}
+    assert public(session) == {"run", "get_inputs", "get_outputs", "close", "plan", "settled"}
     [port], [output] = session.get_inputs(), session.get_outputs()
     assert public(port) == public(output) == {"name", "type", "shape"}
     assert (port.name, port.type, port.shape) == ("x", "tensor(float)", ["batch", 8, "height", "width"])

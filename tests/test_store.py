@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 from autotune.errors import AutotuneError
-from autotune.machine import Machine
+from autotune.machine import Limits, Machine
 from autotune.problem import Config, ConvShape, Problem, Trial
-from autotune.store import Store, query, schema
+from autotune.store import Store, query, read, schema
 
 ROOT = Path(__file__).parents[1]
 MACHINE = Machine("Example CPU", "znver3", "avx2", ("avx2", "fma"), 32, 512, 32768, 2)
@@ -61,6 +61,23 @@ def test_trials_come_back_in_order_by_machine(path):
         assert store.trials() == [(MACHINE, TRIAL), (other, FAILURE), (MACHINE, TRIAL)]
         assert store.trials(other) == [(other, FAILURE)]
     assert list(contents(path.parent)) == [path.name]
+
+
+def test_trials_by_problem_and_age(path):
+    others = [replace(TRIAL, problem=replace(PROBLEM, residual=False), samples=count) for count in range(3)]
+    with Store(path) as store:
+        store.add(MACHINE, *others)
+        assert store.trials(MACHINE, {PROBLEM}) == [(MACHINE, TRIAL)]
+        assert store.trials(MACHINE, newest=2) == [(MACHINE, trial) for trial in others[1:]]
+
+
+def test_a_machine_keeps_the_best_of_its_limits(path):
+    with Store(path) as store:
+        assert store.limits(MACHINE) is None
+        store.add_limits(MACHINE, Limits(100, 50, 10, 20))
+        assert store.add_limits(MACHINE, Limits(90, 60, 10, 15)) == store.limits(MACHINE) == Limits(100, 60, 10, 20)
+    edit(path, "UPDATE _machine SET memory_gb_per_s = 0")
+    assert read(path).limits == {}
 
 
 def test_the_measurements_view(path):

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 from onnx import helper
@@ -12,6 +12,7 @@ from small_models import chain, error, expected, image, model_of
 import autotune
 from autotune import AutotuneError, AutotuneWarning, Session
 from autotune.engine import system
+from autotune.engine.team import Team
 from autotune.jit.target import host_target
 from autotune.kernels.registry import ALGORITHMS
 from autotune.predict.defaults import default_config
@@ -19,6 +20,9 @@ from autotune.problem import Config, Problem, Trial
 from autotune.store import Store
 from autotune.tuning import rounds
 from autotune.tuning.fixture import Fixture
+from autotune.tuning.load import LoadWatch
+from autotune.tuning.margins import Margin
+from autotune.tuning.selection import Selection
 from autotune.tuning.workers import Workers
 
 AMPLE = 3000
@@ -79,8 +83,8 @@ def test_a_second_run_measures_only_what_is_new(tune, rows):
     before = rows("*")
     tune()
     assert rows("*") == before
-    assert all(layer.time_ms for layer in tune(budget=0).layers)
-    tune(space=SPACE.replace("block = 4", "block = [4, 9]"))
+    assert {layer.time_source for layer in tune(budget=0).layers} == {"measured"}
+    tune(space=SPACE.replace("block = 4", "block = [4, 9]"), exhaustive=True)
     assert ("direct", 9) in rows("algorithm, json_extract(params, '$.block')")
     assert len(rows("*")) == len(before) + 1
 
@@ -119,10 +123,13 @@ def test_the_objective_picks_among_stored_rows(tune, tmp_path, monkeypatch, obje
     assert (plan.objective, plan.layers[0].threads) == (objective, threads)
 
 
-def test_a_budget_of_zero_measures_nothing(tune, rows):
+def test_a_budget_of_zero_measures_nothing_and_says_so(tune, rows, monkeypatch):
+    monkeypatch.setattr(Team, "run", lambda *_: pytest.fail("something ran"))
     plan = tune(space=None, budget=0)
     assert not rows("*")
-    assert plan.layers[0].time_ms is plan.sizes[0].time_ms is None
+    assert all(layer.time_ms > 0 and layer.time_source == "predicted" for layer in plan.layers)
+    assert plan.sizes[0].time_ms is None
+    monkeypatch.undo()
     check(plan)
 
 
@@ -136,9 +143,13 @@ def test_a_tiny_budget_gives_a_sound_plan_and_says_that_it_is_untuned(tune):
 
 def test_a_plan_that_is_the_default_shows_no_gain(tune, monkeypatch):
     monkeypatch.setattr(rounds.Rounds, "run", lambda *_: None)
+    plan = autotune.tune(MODEL, budget=0, threads=1)
+    default = default_config(Problem((plan.layers[0].shape,)), 1, host_target(), plan.machine)
+    monkeypatch.setattr(Selection, "lineup", lambda *_: {(0,): default, (1,): default})
     with pytest.warns(AutotuneWarning, match="still untuned"):
         [size] = tune(space=None).sizes
     assert size.time_ms == size.default_time_ms
+    assert size.margin == size.margin_low == size.margin_high == 0
 
 
 def test_starting_the_workers_is_not_reserved_for_again(tune, monkeypatch):
@@ -168,6 +179,48 @@ def test_a_model_with_no_convolution(tune):
 def test_more_threads_than_cores(tune):
     with pytest.warns(AutotuneWarning, match="8 threads cannot be timed on 2"):
         assert tune(threads=8, budget=0).threads == 2
+
+
+def test_a_busy_machine_gets_one_warning(tune, monkeypatch):
+    monkeypatch.setattr(LoadWatch, "share", lambda _: 0.5)
+    with pytest.warns(AutotuneWarning, match="too busy to measure.*50%") as caught:
+        tune()
+    assert len(caught) == 1
+
+
+def test_the_machine_s_limits_are_measured_and_stored(tune, tmp_path):
+    plan = tune(algorithms="direct")
+    with Store(tmp_path / "tuning.db") as store:
+        assert min(astuple(store.limits(plan.machine))) > 0
+
+
+def test_an_exhaustive_search_that_is_cut_short_says_so(tune):
+    with pytest.warns(AutotuneWarning, match="before every candidate was measured"):
+        tune(space=None, exhaustive=True, budget=0.001)
+
+
+def test_an_existing_plan_that_is_not_beaten_comes_back_as_it_was(tune, monkeypatch):
+    old = tune()
+    monkeypatch.setattr(Margin, "is_win", False)
+    assert tune(existing=old) == old
+    with pytest.warns(AutotuneWarning, match="existing plan was measured and stays"):
+        assert tune(existing=old, budget=0) == old
+
+
+def test_an_existing_plan_stands_only_where_this_run_could_have_chosen_it(tune, monkeypatch):
+    old = tune(algorithms="im2col", threads=2)
+    old = replace(old, layers=tuple(replace(layer, threads=2) for layer in old.layers))
+    monkeypatch.setattr(Margin, "is_win", False)
+    foreign = replace(old, machine=replace(old.machine, cpu="another"))
+    shorter, unknown = (
+        replace(old, layers=old.layers[:1]),
+        replace(old, layers=(replace(old.layers[0], params={"x": 1}), old.layers[1])),
+    )
+    assert tune(existing=old, algorithms="gemm", threads=2).layers[0].algorithm == "gemm"
+    assert tune(existing=old, algorithms="im2col", threads=1).layers[0].threads == 1
+    for plan in foreign, shorter, unknown:
+        new = tune(existing=plan, algorithms="im2col", threads=2)
+        assert (new.sizes != old.sizes, len(new.layers), new.machine) == (True, 2, old.machine)
 
 
 def spoil(monkeypatch, is_spoilt):
@@ -210,6 +263,11 @@ def test_a_default_that_is_known_to_be_wrong_is_not_fallen_back_on(tune, tmp_pat
     [
         ({"budget": -1}, "budget must be"),
         ({"budget": "60"}, "budget must be"),
+        ({"exhaustive": True}, "cannot have a budget of 0"),
+        ({"seed": -1}, "seed must be"),
+        ({"seed": 0.5}, "seed must be"),
+        ({"cost_model": "absent.npz"}, "cost model 'absent.npz' does not exist"),
+        ({"existing": 4}, "existing must be a Plan"),
         ({"threads": 1.5}, "threads must be"),
         ({"objective": "power"}, "no objective 'power'"),
         ({"objective": ["time"]}, "no objective"),

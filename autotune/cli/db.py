@@ -2,6 +2,8 @@
 
 import click
 
+from autotune.cli import options
+
 _ANY_ESTIMATE = "SELECT 1 FROM measurements WHERE energy_source = 'estimated' LIMIT 1"
 
 
@@ -17,10 +19,8 @@ def db() -> None:
 
 @db.command()
 @click.argument("statement", metavar="QUERY")
-@click.option("--db", "database", metavar="FILE", help="The database.  [default: the one that tune-network fills]")
-@click.option(
-    "--format", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True, help="How rows print."
-)
+@options.database
+@options.format
 def sql(statement: str, database: str | None, format: str) -> None:
     """Run one read-only SQLite QUERY on the views measurements, machines and layers.
 

@@ -10,6 +10,7 @@ import click
 from autotune import __version__
 from autotune.cli.compile import compile
 from autotune.cli.db import db
+from autotune.cli.model import model
 from autotune.cli.tune import tune
 from autotune.errors import AutotuneError, AutotuneWarning, printable
 
@@ -29,6 +30,7 @@ def autotune() -> None:
 autotune.add_command(tune)
 autotune.add_command(compile)
 autotune.add_command(db)
+autotune.add_command(model)
 
 
 def main() -> NoReturn:

@@ -17,6 +17,16 @@ input_shapes = click.option(
     help="An input's size. Repeat it for more inputs or more sizes.",
 )
 weights = click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
+seed = click.option("--seed", type=int, default=0, show_default=True, help="For every random choice.")
+cost_model = click.option(
+    "--cost-model", metavar="FILE", help="From 'autotune model train'.  [default: the shipped one]"
+)
+database = click.option(
+    "--db", "database", metavar="FILE", help="The database.  [default: the one that tune-network fills]"
+)
+format = click.option(
+    "--format", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True, help="How rows print."
+)
 
 
 def sizes(options: Sequence[str]) -> list[tuple[int, ...] | dict[str, tuple[int, ...]]]:

@@ -7,8 +7,10 @@ from pathlib import Path
 import click
 
 from autotune.cli import options
-from autotune.errors import AutotuneError, printable
+from autotune.errors import AutotuneError, NewerFormatError, printable, warn
+from autotune.files import check_writable, names_descriptor
 from autotune.graph.networks import NAMES
+from autotune.plan import Plan
 from autotune.problem import DEFAULT_BUDGET_SECONDS
 
 _HELP = f"""Tune MODEL's convolutions on this machine, and write a plan for autotune.Session.
@@ -26,17 +28,20 @@ Examples:
 
 @click.command(help=_HELP)
 @click.argument("model")
-@click.option("-o", "--output", metavar="PLAN", help="The plan to write.  [default: MODEL's name with .plan.json]")
+@click.option(
+    "-o", "--output", metavar="PLAN", help="The plan to write, or to beat.  [default: MODEL's name with .plan.json]"
+)
 @click.option("--db", metavar="FILE", help="The database of measurements.  [default: in the user's data folder]")
 @click.option("--threads", type=int, help="The most that a layer may use.  [default: one for each usable core]")
 @click.option(
     "--budget",
     type=float,
-    default=DEFAULT_BUDGET_SECONDS,
-    show_default=True,
     metavar="SECONDS",
-    help="Wall-clock time for the whole command.",
+    help=f"The most wall-clock time for the whole command. 0 only predicts.  [default: {DEFAULT_BUDGET_SECONDS}]",
 )
+@click.option("--exhaustive", is_flag=True, help="Measure every legal candidate, with no time limit but --budget.")
+@options.seed
+@options.cost_model
 @options.batch_size
 @options.input_shapes
 @options.weights
@@ -49,19 +54,16 @@ Examples:
     help="What to minimise. edp is energy times time.",
 )
 @click.option("--space", "spaces", multiple=True, metavar="FILE", help="A TOML file that overrides knobs' values.")
-@click.option(
-    "--format",
-    type=click.Choice(["table", "csv", "json"]),
-    default="table",
-    show_default=True,
-    help="How the layers print.",
-)
+@options.format
 def tune(
     model: str,
     output: str | None,
     db: str | None,
     threads: int | None,
-    budget: float,
+    budget: float | None,
+    exhaustive: bool,
+    seed: int,
+    cost_model: str | None,
     batch_size: int | None,
     input_shapes: tuple[str, ...],
     weights: str | None,
@@ -72,27 +74,32 @@ def tune(
 ) -> None:
     started = time.perf_counter()
     from autotune import folders
-    from autotune.files import check_writable
 
     output = f"{Path(model).stem}.plan.json" if output is None else output
     check_writable(output, "plan")
-    for other in model, db or folders.default_database(), weights, *spaces:
+    for other in model, db or folders.default_database(), weights, cost_model, *spaces:
         if other and os.path.realpath(output) == os.path.realpath(other):
             raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
     sizes, names = options.sizes(input_shapes), None if algorithms is None else algorithms.split(",")
 
-    from autotune.report.tuning import layer_table, network_line
+    from autotune.report.tuning import layer_table, summary
     from autotune.tuning.api import Request, run
 
-    request = Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights, True)
-    outcome = run(request, started)
+    what = model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights
+    outcome = run(Request(*what, exhaustive, seed, cost_model, _existing(output), True), started)
     outcome.plan.save(output)
     click.echo(layer_table(outcome.plan, format))
-    failed = f", of which {outcome.failed} failed" if outcome.failed else ""
-    lines = [
-        "",
-        *map(network_line, outcome.plan.sizes),
-        *(f"{op} runs in NumPy and takes {share:.0%} of the time" for op, share in outcome.numpy_shares.items()),
-        f"Measured {outcome.measured} candidates{failed}, and reused {outcome.reused}. The plan is in {output}",
-    ]
-    click.echo("\n".join(map(printable, lines)), err=format != "table")
+    click.echo("\n".join(map(printable, ["", *summary(outcome, output)])), err=format != "table")
+
+
+def _existing(path: str) -> Plan | None:
+    # /dev/stdout may lead to a file, but not to an earlier plan.
+    if not os.path.isfile(path) or not os.path.getsize(path) or names_descriptor(path):
+        return None
+    try:
+        return Plan.load(path)
+    except NewerFormatError:
+        raise
+    except AutotuneError as error:
+        warn(f"what is at the output path will be replaced, with no race against it: {error}")
+        return None

@@ -8,6 +8,10 @@ STATIC_WATTS = 5.0
 CORE_WATTS = 5.0
 
 
-def energy_mj(time_ms: float, busy_cores: int) -> float:
+def watts(busy_cores: int) -> float:
     """A core that spins while it waits for another is busy too."""
-    return time_ms * (STATIC_WATTS + CORE_WATTS * busy_cores)
+    return STATIC_WATTS + CORE_WATTS * busy_cores
+
+
+def energy_mj(time_ms: float, busy_cores: int) -> float:
+    return time_ms * watts(busy_cores)

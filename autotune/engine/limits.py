@@ -8,8 +8,18 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.library import Library
 from autotune.kernels.layout import Step
 from autotune.kernels.probes import SUMS, FmaProbe, ReadProbe
+from autotune.machine import Limits, Machine
 
 _REPEATS = 40
+_MOST_BYTES_READ = 2**29  # by all of a probe's repeats
+
+
+def measure(machine: Machine, team: Team, cache: CodeCache) -> Limits:
+    """In about a quarter of a second."""
+    beyond_l2 = 4 * 1024 * (machine.l2_kb or 512)
+    beyond_l3 = min(max(4 * 1024 * machine.l3_kb, 2**25), 2**27)
+    reads = ((beyond_l2, 1), (beyond_l3, 1), (beyond_l3, machine.cores))
+    return Limits(peak_gflops(1, team, cache), *(read_gb_per_s(size, count, team, cache) for size, count in reads))
 
 
 def peak_gflops(threads: int, team: Team, cache: CodeCache) -> float:
@@ -24,11 +34,12 @@ def read_gb_per_s(size_bytes: int, threads: int, team: Team, cache: CodeCache) -
     probe = ReadProbe(floats=(size_bytes // (512 * threads) | 1) * 128)
     data = memory.zeros(probe.floats * threads)
     data[:] = 1
-    return data.nbytes / _best_ms(Step(probe, threads, scratch=16), (memory.address(data),), team, cache) / 1e6
+    repeats = min(_REPEATS, max(3, _MOST_BYTES_READ // data.nbytes))
+    return data.nbytes / _best_ms(Step(probe, threads, scratch=16), (memory.address(data),), team, cache, repeats) / 1e6
 
 
-def _best_ms(step: Step, operands: tuple[int, ...], team: Team, cache: CodeCache) -> float:
-    calls = [Call(step, np.array(operands, np.int64), step.items)] * _REPEATS
+def _best_ms(step: Step, operands: tuple[int, ...], team: Team, cache: CodeCache, repeats: int = _REPEATS) -> float:
+    calls = [Call(step, np.array(operands, np.int64), step.items)] * repeats
     stretch = Stretch(calls, Library([step.kernel], cache), scratch_for([step], step.items))
     stretch.keep_time(True)
     team.run(stretch)

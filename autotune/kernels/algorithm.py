@@ -30,7 +30,13 @@ class Work(NamedTuple):
     block_bytes: int = 0  # reused within an item, and best in L2
     tile_rows: int = 1
     tile_vectors: int = 1
+    last_tile_vectors: int = 0  # of a second product, fused after the first
+    lane_pixels: int = 0  # held in registers by a convolution whose groups run one to a lane
+    tiles_per_panel: int = 1  # that use a panel of weights before the next is read
+    panels_per_pass: int = 1  # that use a block of the input before the next is read
+    planes: int = 1  # products that make up one result
     items: int = 1  # of the main step
+    largest_item: float = 1  # over the mean
     steps: int = 1
     pixels_outer: bool = True
 

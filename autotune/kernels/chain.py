@@ -175,7 +175,12 @@ class ChainSchedule:
             block_bytes=4 * self.scratch,
             tile_rows=parts[1].tile_rows,
             tile_vectors=parts[1].tile_vectors,
+            last_tile_vectors=parts[-1].tile_vectors if last else 0,
+            lane_pixels=self.pixels,
+            tiles_per_panel=self.rows,
+            panels_per_pass=self.slices,
             items=middle.batch * self.strips.parts,
+            largest_item=self.strips.unevenness,
         )
 
 

@@ -77,7 +77,10 @@ class DirectSchedule:
             weight_passes=grid.blocks.parts,
             source_passes=1 if grid.pixels_outer else grid.sets.parts,
             block_bytes=4 * grid.blocks.size * self.tiling.rows.size * shape.group_inputs * reach,
+            tiles_per_panel=grid.blocks.size,
+            panels_per_pass=grid.sets.size,
             items=grid.items,
+            largest_item=grid.unevenness,
             pixels_outer=grid.pixels_outer,
         )
 

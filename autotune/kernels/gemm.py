@@ -104,7 +104,10 @@ class GemmSchedule:
             weight_passes=grid.blocks.parts,
             source_passes=1 if grid.pixels_outer else grid.sets.parts,
             block_bytes=4 * (self.scratch + (0 if self.packs else self._block_rows * self.kc)),
+            tiles_per_panel=grid.blocks.size,
+            panels_per_pass=grid.sets.size,
             items=grid.items,
+            largest_item=grid.unevenness,
             pixels_outer=grid.pixels_outer,
         )
 

@@ -111,7 +111,10 @@ class Im2colSchedule:
             source_passes=copies,
             workspace_bytes=4 * self.matrix_floats if self.bands else 0,
             block_bytes=4 * grid.blocks.size * self.tiling.rows.size * shape.depth,
+            tiles_per_panel=grid.blocks.size,
+            panels_per_pass=grid.sets.size,
             items=grid.items,
+            largest_item=grid.unevenness,
             steps=2 if self.bands else 1,
             pixels_outer=grid.pixels_outer,
         )

@@ -242,6 +242,7 @@ def row_work(shape: ConvShape, pixels: int, slices: int, lanes: int) -> Work:
         weight_bytes=4 * vectors * lanes * shape.depth,
         tile_rows=pixels,
         tile_vectors=shape.group_inputs,
+        lane_pixels=pixels,
     )
 
 
@@ -270,6 +271,9 @@ class LanewiseSchedule:
         return row_work(shape, self.pixels, slices, self.lanes)._replace(
             inner_bytes=4 * shape.kernel_height * shape.in_width * self.channels,
             block_bytes=4 * self.bands.size * shape.stride_height * shape.in_width * self.channels,
+            tiles_per_panel=self.bands.size,
+            panels_per_pass=slices,
             items=self.bands.parts * slices,
+            largest_item=self.bands.unevenness * self.channels * slices / round_up(shape.out_channels, LINE),
             pixels_outer=self.pixels_outer,
         )

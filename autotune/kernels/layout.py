@@ -76,6 +76,11 @@ class Split:
         return self.total - self.parts * (self.size - 1)
 
     @property
+    def unevenness(self) -> float:
+        """The longest run over the mean."""
+        return self.size * self.parts / self.total
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         return (self.size,) if self.long == self.parts else (self.size, self.size - 1)
 

@@ -244,6 +244,10 @@ class Grid:
         return self.blocks.parts * self.sets.parts * self.groups
 
     @property
+    def unevenness(self) -> float:
+        return self.blocks.unevenness * self.sets.unevenness
+
+    @property
     def sharers(self) -> int:
         return self.blocks.sizes[-1]
 

@@ -39,7 +39,31 @@ class Chooser:
 
     def choose(self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit] = ()) -> Lineup:
         """`chains` are the layers that could be fused."""
-        entries = self._tuned_as(layers) or [self._nearest(name, problem) for name, problem in layers]
+        lineup, notes = self._lineup(layers, chains)
+        if notes:
+            parts = [
+                f"{len(found)} of {len(layers)} layers {what}, such as {found[0]}" for what, found in notes.items()
+            ]
+            warn(f"the plan does not fit: {'; '.join(parts)}. Run tune-network on this model at this input size")
+        return lineup
+
+    def exactly(
+        self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit]
+    ) -> tuple[Lineup, Sequence[PlanLayer]] | None:
+        """The plan's choices and its entries, if it has just these layers and all of them run as it says."""
+        entries = self._tuned_as(layers)
+        epilogues = [(problem.residual, problem.activation) for _, problem in layers]
+        if not entries or epilogues != [(entry.residual, entry.activation) for entry in entries]:
+            return None
+        lineup, notes = self._lineup(layers, chains)
+        return None if notes or any(entry.threads > self.threads for entry in entries) else (lineup, entries)
+
+    def _lineup(
+        self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit]
+    ) -> tuple[Lineup, dict[str, list[str]]]:
+        """Also the layers that do not run as the plan says, by what is the matter with them."""
+        entries: Sequence[PlanLayer | None] = self._tuned_as(layers)
+        entries = entries or [self._nearest(name, problem) for name, problem in layers]
 
         def group(chain: Unit) -> list[PlanLayer] | None:
             return self._group([layers[index][1] for index in chain], [entries[index] for index in chain])
@@ -57,14 +81,9 @@ class Chooser:
             lineup[unit], note = self._fit(Problem.joining([problem for _, problem in members]), found or [])
             if note and self._entries is not None:
                 notes.setdefault(note[0], []).extend(f"{name!r} {note[1]}" for name, _ in members)
-        if notes:
-            parts = [
-                f"{len(found)} of {len(layers)} layers {what}, such as {found[0]}" for what, found in notes.items()
-            ]
-            warn(f"the plan does not fit: {'; '.join(parts)}. Run tune-network on this model at this input size")
-        return lineup
+        return lineup, notes
 
-    def _tuned_as(self, layers: Sequence[tuple[str, Problem]]) -> Sequence[PlanLayer | None]:
+    def _tuned_as(self, layers: Sequence[tuple[str, Problem]]) -> Sequence[PlanLayer]:
         """The entries of the size that has just these layers. Sizes may share a layer and differ on fusing it."""
         ours = [(name, problem.shape) for name, problem in layers]
         theirs = [(entry.name, entry.shape) for entry in self._listed]

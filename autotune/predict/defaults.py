@@ -1,21 +1,31 @@
-"""The choices for a layer that no plan covers."""
+"""The choices for a layer that no plan covers.
+
+They depend on no measurement of this machine, so that every start, and `autotune compile`, comes to the same code.
+"""
 
 import functools
 from collections.abc import Sequence
 
-from autotune.errors import AutotuneError
+import numpy as np
+
 from autotune.jit.target import Target
-from autotune.kernels.registry import defaults, refusal, schedule
+from autotune.kernels.registry import refusal
 from autotune.machine import Machine
-from autotune.predict.estimate import estimate_ms
+from autotune.predict.hardware import Hardware
+from autotune.predict.model_file import shipped_model
+from autotune.predict.pool import Pool
+from autotune.predict.space import Space
 from autotune.problem import Config, Problem
 
+_CONTENDERS = "direct", "winograd"  # the others win too seldom to repay their share of a start-up
 _FLOPS_PER_THREAD = 100_000  # less work than this does not repay a thread's coordination
 
 
 def default_config(problem: Problem, threads: int, target: Target, machine: Machine) -> Config:
-    """`direct` or `winograd` with its own defaults, whichever is estimated to be quicker."""
-    return _best(problem, threads, target, machine)[1]
+    """The shipped cost model's pick."""
+    best = _best(problem, threads, Hardware.of(machine, target))
+    assert best, "a single layer always has a legal default"
+    return best[1]
 
 
 def product_config(problem: Problem, threads: int) -> Config:
@@ -28,17 +38,29 @@ def _useful_threads(problem: Problem, threads: int) -> int:
 
 
 def fuses_by_default(members: Sequence[Problem], threads: int, target: Target, machine: Machine) -> bool:
-    try:
-        fused_ms, _ = _best(Problem.joining(members), threads, target, machine)
-    except AutotuneError:  # its rows are too long for a thread's scratch
-        return False
-    return fused_ms < sum(_best(member, threads, target, machine)[0] for member in members)
+    fused, *apart = (
+        _best(each, threads, Hardware.of(machine, target)) for each in (Problem.joining(members), *members)
+    )
+    return fused is not None and fused[0] < sum(best[0] for best in apart if best)
+
+
+def shortlist(problem: Problem, threads: int, hardware: Hardware) -> Pool:
+    """Promising candidates. There are none for a chain whose rows are too long for a thread's scratch."""
+    pool, threads = Pool(problem, _space(hardware.target), hardware, shipped_model()), _useful_threads(problem, threads)
+    pool.climb([(name, threads) for name in _CONTENDERS if not refusal(name, problem.chain)], pool.cautious)
+    return pool
 
 
 @functools.lru_cache(maxsize=4096)
-def _best(problem: Problem, threads: int, target: Target, machine: Machine) -> tuple[float, Config]:
-    chain, threads = problem.chain, _useful_threads(problem, threads)
-    names = [name for name in ("direct", "winograd") if not refusal(name, chain)]
-    configs = [Config.of(name, defaults(name, chain, threads, target), threads) for name in names]
-    estimates = [estimate_ms(problem, schedule(chain, config, target).work(), threads, machine) for config in configs]
-    return min(zip(estimates, configs, strict=True), key=lambda pair: pair[0])
+def _best(problem: Problem, threads: int, hardware: Hardware) -> tuple[float, Config] | None:
+    """The predicted time and the choice."""
+    pool = shortlist(problem, threads, hardware)
+    if not pool.candidates:
+        return None
+    place = int(pool.cautious().argmin())
+    return float(np.exp(pool.prediction.mean[place])), pool.candidates[place].config
+
+
+@functools.cache
+def _space(target: Target) -> Space:
+    return Space.load(target, 1)

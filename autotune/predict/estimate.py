@@ -1,55 +1,69 @@
-"""A first guess at a candidate's time from its own count of work, before anything is measured.
+"""A first guess at candidates' times, from their own count of work and the machine's limits.
 
-The constants are rough figures for a current core. The guess picks the defaults and orders the first
-trials, and the cost model learns how far off it is.
+The cost model learns how far off it is, so a change here outdates the shipped model and shifts users' own.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
 
 from autotune.kernels.algorithm import Work
-from autotune.kernels.layout import ceil_div
-from autotune.machine import Machine
+from autotune.predict.candidates import Candidate
+from autotune.predict.hardware import Hardware
 from autotune.problem import Problem
 
-_CYCLES_PER_MS = 3e6
-_MEMORY_BYTES_PER_CYCLE, _L3_BYTES_PER_CYCLE = 5, 11
+Column: TypeAlias = NDArray[np.float64]  # a value for each candidate
+
+# Of the probes' bandwidths, what a kernel gets that has to compute as well.
+_CACHE_SHARE, _MEMORY_SHARE = 0.7, 0.5
 
 
-class Cycles(NamedTuple):
-    """Summed over all threads."""
+@dataclass(frozen=True)
+class Estimate:
+    """For candidates of one problem. The four parts are in cycles, summed over all threads."""
 
-    products: float
-    overhead: float  # entering tiles, epilogues, packing and transforms
-    weights: float  # from memory
-    traffic: float  # to and from L3
+    work: Any  # a Work whose fields are columns
+    threads: Column
+    products: Column
+    overhead: Column  # entering tiles, epilogues, packing and transforms
+    weights: Column  # from memory
+    traffic: Column  # to and from the cache beyond L2
+    cycles: Column  # from start to end
 
 
-def cycles(problem: Problem, work: Work, machine: Machine) -> Cycles:
-    l1, l2 = 1024 * (machine.l1_kb or 32), 1024 * (machine.l2_kb or 512)
+def tensor_bytes(problem: Problem) -> tuple[int, int]:
+    """Of the source and the target."""
     first, last = problem.chain[0], problem.chain[-1]
-    source_bytes = 4 * first.batch * first.in_height * first.in_width * first.in_channels
-    target_bytes = 4 * last.pixels * last.out_channels
-    traffic = 0.0
-    if source_bytes + target_bytes > l2 / 2:
-        traffic += source_bytes * work.source_passes + target_bytes * (1 + problem.residual)
-    if work.weight_bytes + work.block_bytes > l2:
-        traffic += work.weight_bytes * (work.weight_passes - 1)
-    if work.workspace_bytes > l2 / 2:
-        traffic += 4 * work.workspace_bytes
-    products = max(work.fma_slots, 1.15 * work.loads) / 2
-    products *= 1.04 + 0.02 * (work.inner_bytes > l1) + 0.15 * min(1, max(0, work.block_bytes / l2 - 0.6))
-    stores = work.stores * (1.5 if problem.activation == "clamp" else 8)
-    overhead = 12 * work.calls + stores + work.moves / 2
-    return Cycles(products, overhead, work.weight_bytes / _MEMORY_BYTES_PER_CYCLE, traffic / _L3_BYTES_PER_CYCLE)
+    return 4 * first.batch * first.in_height * first.in_width * first.in_channels, 4 * last.pixels * last.out_channels
 
 
-def balance(items: int, threads: int) -> float:
+def balance(items: Any, threads: Any) -> Any:
     """The speed-up that the items allow."""
-    return items / ceil_div(items, threads)
+    return items / np.ceil(items / threads)
 
 
-def estimate_ms(problem: Problem, work: Work, threads: int, machine: Machine) -> float:
-    parts = cycles(problem, work, machine)
-    compute, transfer = parts.products + parts.overhead, parts.weights + parts.traffic
-    total = max(compute, transfer) + 0.25 * min(compute, transfer) + 60 * work.items
-    return (total / balance(work.items, threads) + work.steps * (1500 + 20 * threads) * (threads > 1)) / _CYCLES_PER_MS
+def estimate(candidates: Sequence[Candidate], hardware: Hardware) -> Estimate:
+    problem, l1, l2 = candidates[0].problem, hardware.l1_bytes, hardware.l2_bytes
+    work: Any = Work(*np.array([candidate.work for candidate in candidates], np.float64).T)
+    threads = np.array([candidate.config.threads for candidate in candidates], np.float64)
+
+    source, target = tensor_bytes(problem)
+    traffic = (source + target > l2 / 2) * (source * work.source_passes + target * (1 + problem.residual))
+    traffic += (work.weight_bytes + work.block_bytes > l2) * work.weight_bytes * (work.weight_passes - 1)
+    traffic += (work.workspace_bytes > l2 / 2) * 4 * work.workspace_bytes
+    traffic /= _CACHE_SHARE * hardware.cache_bytes_per_cycle
+    crowding = np.maximum(1, threads / hardware.memory_cores)
+    weights = work.weight_bytes * crowding / (_MEMORY_SHARE * hardware.memory_bytes_per_cycle)
+
+    products = np.maximum(work.fma_slots, 1.15 * work.loads) / 2
+    products *= 1.04 + 0.02 * (work.inner_bytes > l1) + 0.15 * np.clip(work.block_bytes / l2 - 0.6, 0, 1)
+    overhead = 12 * work.calls + work.stores * (1.5 if problem.activation == "clamp" else 8) + work.moves / 2
+
+    compute, transfer = products + overhead, weights + traffic
+    total = np.maximum(compute, transfer) + 0.25 * np.minimum(compute, transfer) + 60 * work.items
+    longest = np.maximum(1 / balance(work.items, threads), work.largest_item / work.items)
+    cycles = total * longest + work.steps * (1500 + 20 * threads) * (threads > 1)
+    return Estimate(work, threads, products, overhead, weights, traffic, cycles)

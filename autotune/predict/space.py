@@ -71,10 +71,15 @@ class Space:
     def configs(self, problem: Problem, name: str, threads: int) -> Iterator[Config]:
         """The algorithm's own default, unless a user's file has the say, then every combination. Some are not legal."""
         if name not in self.overridden:
-            yield Config.of(name, defaults(name, problem.chain, threads, self.target), threads)
+            yield own_config(problem, name, threads, self.target)
         _check_size(self.knobs(problem, name), name, "the search space")
         choices = ([(knob, value) for value in values] for knob, values in sorted(self.knobs(problem, name).items()))
         yield from (Config(name, knobs, threads) for knobs in itertools.product(*choices))
+
+
+def own_config(problem: Problem, name: str, threads: int, target: Target) -> Config:
+    """By the algorithm's own rule of thumb."""
+    return Config.of(name, defaults(name, problem.chain, threads, target), threads)
 
 
 def _check_size(knobs: Values, name: str, place: str) -> None:

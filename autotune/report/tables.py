@@ -27,6 +27,10 @@ def render(columns: Sequence[str], rows: Iterable[Sequence[object]], format: str
     return writers[format](columns, [[_plain(value) for value in row] for row in rows])
 
 
+def rounded(figure: float | None) -> float | None:
+    return None if figure is None else float(f"{figure:.3g}")
+
+
 def _plain(value: object) -> _Cell:
     if value is None or isinstance(value, str | int):
         return value

@@ -1,16 +1,20 @@
-"""Running a user's SQL with no way to change anything."""
+"""Reading a database, by a user's SQL or whole, with no way to change anything."""
 
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath, describe
+from autotune.machine import Machine
 from autotune.store import schema
 from autotune.store.connection import connect, error_code, explaining_errors
+from autotune.store.contents import Contents, contents
 
 Result = tuple[list[str], list[tuple[Any, ...]]]
+_T = TypeVar("_T")
 
 _WAIT_S = 5
 _STEPS_BETWEEN_SIGNALS = 10_000
@@ -23,12 +27,21 @@ _HINT = "the views are measurements, machines and layers, and PRAGMA table_info(
 
 def query(path: StrPath, sql: str) -> Result:
     """The column names and rows that one statement gives."""
+    return _reading(path, lambda connection: _run(connection, sql))
+
+
+def read(path: StrPath, machine: Machine | None = None, newest: int = -1) -> Contents:
+    """With all the trials, or with only one machine's or the newest few."""
+    return _reading(path, lambda connection: contents(connection, machine, newest))
+
+
+def _reading(path: StrPath, action: Callable[[sqlite3.Connection], _T]) -> _T:
     name = describe(path, "database")
     with explaining_errors(name):
         if not Path(path).exists():
             raise AutotuneError(f"{name} does not exist: check the path, or run tune-network to create it")
         try:
-            return _query(Path(path), name, "mode=ro", sql)
+            return _opened(Path(path), name, "mode=ro", action)
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_READONLY_ROLLBACK:
                 raise AutotuneError(f"{name} was left in mid-write: run tune-network on it to recover it") from error
@@ -37,14 +50,14 @@ def query(path: StrPath, sql: str) -> Result:
             needs_log = error_code(error) in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
             if not needs_log or Path(f"{Path(path).resolve()}-wal").exists():
                 raise
-            return _query(Path(path), name, "mode=ro&immutable=1", sql)
+            return _opened(Path(path), name, "mode=ro&immutable=1", action)
 
 
-def _query(path: Path, name: str, options: str, sql: str) -> Result:
+def _opened(path: Path, name: str, options: str, action: Callable[[sqlite3.Connection], _T]) -> _T:
     with closing(connect(path, name, options, _WAIT_S)) as connection:
         if not schema.checked_version(connection, name):
             raise AutotuneError(f"{name} is empty: check the path, or run tune-network to fill it")
-        return _run(connection, sql)
+        return action(connection)
 
 
 def _run(connection: sqlite3.Connection, sql: str) -> Result:

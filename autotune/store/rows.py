@@ -5,13 +5,13 @@ import math
 import operator
 import sqlite3
 import uuid
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import lru_cache
 from typing import Any, get_args, get_type_hints
 
 from autotune.errors import AutotuneError
-from autotune.machine import Machine
-from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Problem, Trial
+from autotune.machine import Limits, Machine
+from autotune.problem import MAX_THREADS, Activation, Config, Problem, Trial, parse_chain
 
 Columns = dict[str, object]
 
@@ -60,6 +60,22 @@ def parse(row: sqlite3.Row) -> tuple[Machine, Trial] | None:
         return None
 
 
+def parse_limits(row: sqlite3.Row) -> tuple[Machine, Limits] | None:
+    """Of a machine's row, if they were ever measured."""
+    try:
+        figures = [_typed(row[field.name], float) for field in fields(Limits)]
+        return (_machine(row), Limits(*figures)) if all(1e-3 < figure < 1e6 for figure in figures) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def parse_problem(row: sqlite3.Row) -> Problem | None:
+    try:
+        return _problem(_typed(row["shape"], str), row["residual"], row["activation"])
+    except (AutotuneError, ValueError):
+        return None
+
+
 def _machine(row: sqlite3.Row) -> Machine:
     return Machine(
         cpu=_typed(row["cpu"], str),
@@ -105,7 +121,7 @@ def _knobs(text: str) -> tuple[tuple[str, int | str], ...]:
 def _problem(shape: str, residual: int, activation: Activation) -> Problem:
     if residual not in (0, 1) or activation not in get_args(Activation):
         raise ValueError("the residual or the activation is unknown")
-    return Problem(tuple(map(ConvShape.parse, shape.split(" | "))), bool(residual), activation)
+    return Problem(parse_chain(shape), bool(residual), activation)
 
 
 def _typed(value: object, *types: type) -> Any:

@@ -2,25 +2,19 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
 from autotune.files import StrPath, describe
-from autotune.machine import Machine
+from autotune.machine import Limits, Machine
 from autotune.problem import Problem, Trial
-from autotune.store import rows, schema
+from autotune.store import contents, rows, schema
 from autotune.store.connection import connect, error_code, explaining_errors
 
 _WAIT_S = 30
-_TRIALS = """
-    SELECT * FROM _trial
-    JOIN _machine ON _machine.id = machine_id
-    JOIN _problem ON _problem.id = problem_id
-    WHERE :machine IS NULL OR fingerprint = :machine
-    ORDER BY _trial.id
-"""
 
 
 class Store:
@@ -56,12 +50,24 @@ class Store:
             self._connection.execute("PRAGMA journal_mode = DELETE")
         self._connection.close()
 
-    def add(self, machine: Machine, trial: Trial) -> None:
-        """Record a trial, and commit it."""
+    def add(self, machine: Machine, *trials: Trial) -> None:
+        """Record trials, and commit them."""
         with self._transaction():
-            machine_id = self._id("_machine", rows.machine_columns(machine), "fingerprint")
-            links = {"machine_id": machine_id, "problem_id": self._problem_id(trial.problem)}
-            self._insert("_trial", rows.trial_columns(trial) | links)
+            machine_id = self._machine_id(machine)
+            problem_ids = {problem: self._problem_id(problem) for problem in dict.fromkeys(t.problem for t in trials)}
+            for trial in trials:
+                links = {"machine_id": machine_id, "problem_id": problem_ids[trial.problem]}
+                self._insert("_trial", rows.trial_columns(trial) | links)
+
+    def add_limits(self, machine: Machine, limits: Limits) -> Limits:
+        """Gives the best of these and any that were stored before."""
+        with self._transaction():
+            best = limits.best_of(self.limits(machine) or limits)
+            columns = {name: float(figure) for name, figure in asdict(best).items()}
+            settings = ", ".join(f"{name} = :{name}" for name in columns)
+            row = {"id": self._machine_id(machine)}
+            self._connection.execute(f"UPDATE _machine SET {settings} WHERE id = :id", columns | row)
+        return best
 
     def add_network(self, name: str, layers: Sequence[tuple[str, Problem]]) -> None:
         """Link a network's layer names to their problems. Doing so again changes nothing."""
@@ -70,11 +76,16 @@ class Store:
                 problem_id = self._problem_id(problem)
                 self._insert("_layer", {"network": name, "position": position, "name": layer, "problem_id": problem_id})
 
-    def trials(self, machine: Machine | None = None) -> list[tuple[Machine, Trial]]:
-        """One machine's trials, or all, in the order they were added. Rows that do not parse are left out."""
+    def trials(
+        self, machine: Machine | None = None, problems: Collection[Problem] | None = None, newest: int = -1
+    ) -> list[tuple[Machine, Trial]]:
+        """All, or those of a machine and of some problems, or only the newest few. In the order they were added."""
         with explaining_errors(self._name):
-            found = self._connection.execute(_TRIALS, {"machine": machine.fingerprint if machine else None})
-            return [pair for pair in map(rows.parse, found) if pair]
+            return contents.trials(self._connection, machine, problems, newest)
+
+    def limits(self, machine: Machine) -> Limits | None:
+        with explaining_errors(self._name):
+            return contents.limits(self._connection).get(machine)
 
     def _prepare(self) -> None:
         self._connection.row_factory = sqlite3.Row
@@ -102,6 +113,9 @@ class Store:
         with explaining_errors(self._name), self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             yield
+
+    def _machine_id(self, machine: Machine) -> int:
+        return self._id("_machine", rows.machine_columns(machine), "fingerprint")
 
     def _problem_id(self, problem: Problem) -> int:
         return self._id("_problem", rows.problem_columns(problem), "shape", "residual", "activation")

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from numbers import Real
 
-import optuna
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
@@ -20,22 +19,27 @@ from autotune.files import StrPath
 from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.target import host_target
-from autotune.plan import Plan
+from autotune.plan import Plan, plan_from
+from autotune.predict.hardware import Hardware
+from autotune.predict.model_file import chosen_model
 from autotune.predict.space import Space
-from autotune.problem import DEFAULT_BUDGET_SECONDS, checked_threads
+from autotune.problem import DEFAULT_BUDGET_SECONDS, checked_seed, checked_threads
 from autotune.store import Store
 from autotune.tuning.objective import OBJECTIVES
+from autotune.tuning.search import Setting
 from autotune.tuning.tuner import Outcome, Tuner
 from autotune.tuning.workload import load_workload
 
 _CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
+_BAR = "tuning {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+_ENDLESS_BAR = "tuning {n:.0f} s{postfix}"
 
 
 @dataclass(frozen=True)
 class Request:
     model: ModelLike
     threads: int | None
-    budget: float
+    budget: float | None
     db: StrPath | None
     batch_size: int | None
     input_shapes: Sequence[InputSize]
@@ -43,6 +47,10 @@ class Request:
     objective: str
     spaces: Sequence[StrPath]
     weights: StrPath | None
+    exhaustive: bool
+    seed: int
+    cost_model: StrPath | None
+    existing: Plan | StrPath | None
     progress: bool
 
 
@@ -50,7 +58,7 @@ def tune(
     model: ModelLike,
     *,
     threads: int | None = None,
-    budget: float = DEFAULT_BUDGET_SECONDS,
+    budget: float | None = None,
     db: StrPath | None = None,
     batch_size: int | None = None,
     input_shape: InputSize | Sequence[InputSize] | None = None,
@@ -58,12 +66,17 @@ def tune(
     algorithms: str | Sequence[str] | None = None,
     objective: str = "time",
     space: StrPath | list[StrPath] | tuple[StrPath, ...] | None = None,
+    exhaustive: bool = False,
+    seed: int = 0,
+    cost_model: StrPath | None = None,
+    existing: Plan | StrPath | None = None,
     progress: bool = False,
 ) -> Plan:
     """Find the best way to run each of a model's convolutions on this machine, within `budget` seconds.
 
     The arguments are those of `tune-network`. `input_shape` is a shape, a dict of shapes by input name,
-    or a list of either to tune several sizes into one plan.
+    or a list of either to tune several sizes into one plan. `existing` is an earlier plan or its file, whose
+    choices stand unless they are beaten.
     """
     started = time.perf_counter()
     sizes: Sequence[InputSize] = []
@@ -76,15 +89,14 @@ def tune(
     if names is not None and not isinstance(names, Collection):
         raise AutotuneError(f"algorithms must be a list of names, not {algorithms!r}")
     spaces = [] if space is None else list(space) if isinstance(space, list | tuple) else [space]
-    request = Request(model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights, progress)
+    what = model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights
+    request = Request(*what, bool(exhaustive), seed, cost_model, existing, progress)
     return run(request, started).plan
 
 
 def run(request: Request, started: float) -> Outcome:
     """The budget counts from `started`, on the clock of `time.perf_counter`."""
-    budget = request.budget
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
-        raise AutotuneError(f"the budget must be a number of seconds, 0 or more, not {budget!r}")
+    budget, seed = _checked_budget(request.budget, request.exhaustive), checked_seed(request.seed)
     if not isinstance(request.objective, str) or request.objective not in OBJECTIVES:
         raise AutotuneError(f"there is no objective {request.objective!r}: choose from {', '.join(OBJECTIVES)}")
     target = host_target()
@@ -94,6 +106,7 @@ def run(request: Request, started: float) -> Outcome:
         warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
     names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
     space = Space.load(target, min(threads, machine.cores), names, request.spaces)
+    model, existing = chosen_model(request.cost_model), plan_from(request.existing, "existing")
     workload = load_workload(request.model, request.batch_size, request.input_shapes, request.weights)
     if not workload.layers:
         warn("the model has no float32 convolution of a fixed shape, so there is nothing to tune")
@@ -103,12 +116,17 @@ def run(request: Request, started: float) -> Outcome:
     with ExitStack() as stack:
         store = stack.enter_context(Store(folders.default_database() if request.db is None else request.db))
         store.add_network(workload.label, workload.layers)
-        stack.enter_context(_quiet_libraries())
-        layout = "tuning {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+        stack.enter_context(threadpool_limits(1))  # the idle threads of NumPy's BLAS would spin beside a timing
+        is_bounded = budget < math.inf
         bar = stack.enter_context(
-            tqdm(total=budget, bar_format=layout, disable=not (request.progress and budget), mininterval=1, miniters=0)
+            tqdm(
+                total=budget if is_bounded else None,
+                bar_format=_BAR if is_bounded else _ENDLESS_BAR,
+                disable=not (request.progress and budget),
+                mininterval=1,
+                miniters=0,
+            )
         )
-
         heed_interrupt = stack.enter_context(_interrupts_deferred())
 
         def progress(doing: str) -> None:
@@ -116,12 +134,26 @@ def run(request: Request, started: float) -> Outcome:
             bar.set_postfix_str(doing, refresh=False)
             bar.update(min(time.perf_counter() - started, budget) - bar.n)
 
-        tuner = Tuner(workload, space, machine, request.objective, store, 0, progress)
-        if budget:
-            tuner.run(started + budget - _CLOSING_SECONDS)
-            bar.set_postfix_str("done", refresh=False)
-            bar.update(budget - bar.n)
-        return tuner.outcome()
+        hardware = Hardware.of(machine, target, store.limits(machine))
+        setting = Setting(space, hardware, model, OBJECTIVES[request.objective], seed)
+        tuner = Tuner(workload, setting, store, existing, progress)
+        if not budget:
+            return tuner.predict()
+        outcome = tuner.run(started + budget - _CLOSING_SECONDS, request.exhaustive)
+        progress("done")
+        if is_bounded:
+            bar.total = bar.n
+        return outcome
+
+
+def _checked_budget(budget: float | None, exhaustive: bool) -> float:
+    if budget is None:
+        return math.inf if exhaustive else DEFAULT_BUDGET_SECONDS
+    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
+        raise AutotuneError(f"the budget must be a number of seconds, 0 or more, not {budget!r}")
+    if exhaustive and not budget:
+        raise AutotuneError("an exhaustive search cannot have a budget of 0, which measures nothing: drop one of them")
+    return budget
 
 
 @contextmanager
@@ -151,15 +183,3 @@ def _interrupts_deferred() -> Iterator[Callable[[], None]]:
     finally:
         if is_ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Optuna logs each study, and the idle threads of NumPy's BLAS would spin beside a timing."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with threadpool_limits(1):
-            yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)

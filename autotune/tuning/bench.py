@@ -5,6 +5,7 @@ place in a block as large as the whole network's, so they are as cold as they wi
 turns, and clear losers drop out early.
 """
 
+import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,15 +21,16 @@ from autotune.kernels.elementwise import map_step
 from autotune.kernels.expression import X
 from autotune.kernels.layout import LINE, Step, round_up
 from autotune.kernels.registry import ALGORITHMS
+from autotune.predict.candidates import Candidate
 from autotune.problem import Problem, Trial
-from autotune.tuning.candidates import Candidate
 from autotune.tuning.fixture import Fixture
-from autotune.tuning.objective import steady
 from autotune.tuning.workers import Workers
 
 # After this many rounds, a candidate this many times slower than the best drops out.
-_CUTS = {1: 3.0, 3: 1.2, 5: 1.08, 7: 1.03}
-_ROUNDS = 11
+_CUTS = {1: 3.0, 3: 1.25, 5: 1.12, 9: 1.06, 15: 1.03}
+_MOST_ROUNDS = 24
+# For each candidate. Beside compiling it, the first costs nothing, so nobody is cut on a few noisy samples till then.
+_FREE_SECONDS, _AMPLE_SECONDS = 0.004, 0.012
 _RACE_SECONDS = 0.6  # after which three rounds are enough
 _MOST_COLD_FLOATS = 2**26
 _MOST_FIXTURE_FLOATS = 2**27
@@ -59,11 +61,11 @@ class Bench:
         )
 
     def measure(
-        self, candidates: Sequence[Candidate], leader: tuple[Candidate, Trial] | None
+        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None
     ) -> Iterator[tuple[Candidate, Trial]]:
-        """Candidates of one problem and thread count, raced against the best of those so far."""
+        """Candidates of one problem and thread count, raced against one that is on record, if there is any."""
         problem, threads = candidates[0].problem, candidates[0].config.threads
-        everyone = [*candidates, *([leader[0]] if leader else [])]
+        everyone = [*candidates, *([known[0]] if known else [])]
         self.prepare(everyone)
         fixture, refill, entrants = self._fixture(problem), self._refill(problem), list(map(self._enter, everyone))
         compiled = [entrant for entrant in entrants if not self._workers.failure(entrant.kernels)]
@@ -82,10 +84,10 @@ class Bench:
                 sound.append(entrant)
         if not sound:
             return
-        reference = entrants[-1] if leader and any(entrant is entrants[-1] for entrant in compiled) else None
+        reference = entrants[-1] if known and any(entrant is entrants[-1] for entrant in compiled) else None
         self._race(fixture, refill, sound, reference, library)
-        yardstick = reference or max(sound, key=lambda entrant: len(entrant.samples))
-        usual_ms = steady(leader[1])[0] if leader and reference else float(np.median(yardstick.samples))
+        yardstick = reference or max(sound, key=lambda entrant: (len(entrant.samples), -np.median(entrant.samples)))
+        usual_ms = known[1].steady_time_ms if known and reference else float(np.median(yardstick.samples))
         for entrant in sound:
             low, median, high = map(float, np.quantile(entrant.samples, (0.25, 0.5, 0.75)))
             trial = replace(
@@ -110,8 +112,8 @@ class Bench:
         scratch[:], workspace[:] = 0, 0  # page faults are no part of a layer's time
         self._reserve(max(sum(p.floats + LINE for p in entrant.candidate.schedule.packings) for entrant in running))
         refilling = Call(refill, np.array([fixture.source.address, fixture.original.address]), threads)
-        deadline = time.perf_counter() + _RACE_SECONDS
-        for done in range(1, _ROUNDS + 1):
+        start, count = time.perf_counter(), len(running)
+        for done in range(1, _MOST_ROUNDS + 1):
             order = [running[index] for index in self._random.permutation(len(running))]
             calls, spans = [], []
             # With several threads, an untimed first turn gives the workers time to wake.
@@ -125,10 +127,12 @@ class Bench:
             times = stretch.times_ms()
             for entrant, span in zip(order, spans[-len(order) :], strict=True):
                 entrant.samples.append(max(float(times[span].sum()), 1e-6))
-            if done in _CUTS:
-                limit = _CUTS[done] * min(np.median(entrant.samples) for entrant in running)
-                running = [e for e in running if e is reference or np.quantile(e.samples, 0.25) <= limit]
-            if done >= 3 and (len(running) == 1 or time.perf_counter() > deadline):
+            spent = time.perf_counter() - start
+            if spent > _FREE_SECONDS * count:
+                factor = min(cut for after, cut in _CUTS.items() if after <= done)
+                limit = factor * min(statistics.median(entrant.samples) for entrant in running)
+                running = [e for e in running if e is reference or sorted(e.samples)[done // 4] <= limit]
+            if done >= 3 and (len(running) == 1 or spent > (_RACE_SECONDS if done < 9 else _AMPLE_SECONDS * count)):
                 return
 
     def _reserve(self, floats: int) -> None:

@@ -1,75 +1,119 @@
-"""Timing choices inside the running network, where caches and neighbours are real."""
+"""The network has the last word: first among each layer's finalists, then among whole line-ups."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from autotune.engine.blueprint import Blueprint
-from autotune.engine.program import Program
-from autotune.engine.team import Team
-from autotune.engine.weights import PackedWeights
-from autotune.graph.ops import Graph
-from autotune.predict.choices import Chooser
-from autotune.problem import Lineup, Unit
-from autotune.tuning.workers import Workers
+from autotune.energy import estimate as energy
+from autotune.predict.estimate import Column
+from autotune.problem import Lineup
+from autotune.tuning.contests import Contest, Entry, lineup_of
+from autotune.tuning.margins import Margin, cheapest
+from autotune.tuning.objective import Objective
+from autotune.tuning.selection import FINALISTS, Selection
+from autotune.tuning.timing import Timing
+from autotune.tuning.track import Track
+from autotune.tuning.workload import Section
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 60
-_QUICK_MS = 60  # a quicker network's buffers would have stayed in cache, so each timed run follows an untimed one
+_HEATS_SHARE = 0.6  # of the finals' time, for the layers' finalists
+_ROUNDS_WANTED = 20  # another line-up is built only if there is time for so many
 
 
 @dataclass(frozen=True)
-class Timing:
-    program: Program
-    parts_ms: NDArray[np.float64]  # [round][part]
+class Verdict:
+    """How the search's best fared against the choice that stands unless it is beaten."""
 
-    @property
-    def totals_ms(self) -> NDArray[np.float64]:
-        return np.asarray(self.parts_ms.sum(axis=1))
-
-    @property
-    def total_ms(self) -> float:
-        return float(np.median(self.totals_ms))
-
-    def of(self, unit: Unit) -> NDArray[np.float64]:
-        """Its time in each round."""
-        return np.asarray(self.parts_ms[:, [part.unit == unit for part in self.program.parts]].sum(axis=1))
+    holder: Literal["default", "existing plan"]
+    margin: Margin | None  # None if the search came to the very same choices
 
 
-class Track:
-    """One graph, on which programs with different choices run in turn."""
+@dataclass(frozen=True)
+class Proof:
+    winner: Timing
+    default: Timing
+    over_default: Margin
+    verdict: Verdict | None  # None if no earlier choice was allowed
 
-    def __init__(self, graph: Graph, chooser: Chooser, workers: Workers, team: Team, weights: PackedWeights) -> None:
-        self.graph, self._chooser, self._workers, self._team, self._weights = graph, chooser, workers, team, weights
-        random = np.random.default_rng(0)
-        self._feed = {
-            name: random.standard_normal(slot.shape).astype(slot.dtype)
-            if slot.dtype is not None and slot.dtype.kind == "f"
-            else np.ones(slot.shape or (), slot.dtype)
-            for name, slot in graph.inputs.items()
-        }
 
-    def build(self, lineup: Lineup) -> Program:
-        chooser, cache = self._chooser, self._workers.cache
-        blueprint = Blueprint(self.graph, lineup, chooser.threads, cache.target)
-        self._workers.compile(step.kernel for step in blueprint.steps)
-        return Program(blueprint, cache, self._weights)
+class Finals:
+    def __init__(
+        self, section: Section, track: Track, selection: Selection, objective: Objective, tick: Callable[[], None]
+    ) -> None:
+        self._section, self._track, self._selection = section, track, selection
+        self._objective, self._tick = objective, tick
 
-    def race(self, programs: Sequence[Program], deadline: float, tick: Callable[[], None]) -> list[Timing]:
-        rounds: list[list[NDArray[np.float64]]] = []
-        start, warm = time.perf_counter(), True
-        while len(rounds) < _MOST_ROUNDS:
-            times = [np.zeros(len(program.parts)) for program in programs]
-            for index in np.roll(range(len(programs)), len(rounds)):
-                if warm:
-                    programs[index].run(self._feed, self._team)
-                programs[index].run(self._feed, self._team, times[index])
-            rounds.append(times)
-            warm = times[0].sum() < _QUICK_MS
-            tick()
-            now = time.perf_counter()
-            if len(rounds) >= _FEWEST_ROUNDS and now + (now - start) / len(rounds) > deadline:
+    def prove(self, first: Timing, existing: Lineup | None, deadline: float) -> Proof:
+        """`first` is the default's first run."""
+        start, default = time.perf_counter(), first.lineup
+        if existing is not None and not self._allows(existing):
+            existing = None
+        standing = [default, *filter(None, [existing])]
+        halfway = start + _HEATS_SHARE * (deadline - start)
+        finalists = self._finalists(standing, first.total_ms / 1e3, halfway)
+        if len(finalists) > 1 or existing:
+            heats = self._track.race([*finalists, *standing], halfway, self._tick)
+            merged = lineup_of([self._best_entry(contest, heats, existing) for contest in self._section.contests])
+            fastest = self._cheapest([timing for timing in heats if self._allows(timing.lineup)])
+            # Another whole line-up would rewrite all of an existing plan, for a gain that no layer shows.
+            finalists = [merged] if existing else [merged, fastest.lineup]
+            self._track.keep([*finalists, *standing])
+        return self._decide(self._track.race([*finalists, *standing], deadline, self._tick), default, existing)
+
+    def _finalists(self, standing: list[Lineup], run_seconds: float, deadline: float) -> list[Lineup]:
+        found: list[Lineup] = []
+        building = 0.0
+        for place in range(FINALISTS):
+            racing = _ROUNDS_WANTED * (len(found) + 1 + len(standing)) * self._track.turn_seconds(run_seconds)
+            if found and time.perf_counter() + building + racing > deadline:
                 break
-        return [Timing(program, np.array(times)) for program, *times in zip(programs, *rounds, strict=True)]
+            if (lineup := self._selection.lineup(self._section, place)) not in found:
+                start = time.perf_counter()
+                self._track.build(lineup)
+                found.append(lineup)
+                building = max(building, time.perf_counter() - start)
+                self._tick()
+        return found
+
+    def _best_entry(self, contest: Contest, heats: Sequence[Timing], existing: Lineup | None) -> Entry:
+        """Equal layers pool their times and get equal choices. Line-ups that chose alike pool theirs too."""
+        runs: dict[Entry, list[Column]] = {}
+        for timing in heats:
+            if self._selection.allows(self._section, entry := contest.entry(timing.lineup)):
+                times = [timing.of([unit]) for unit, _ in entry]
+                joules = sum(
+                    each * energy.watts(config.threads) for each, (_, config) in zip(times, entry, strict=True)
+                )
+                runs.setdefault(entry, []).append(self._objective.log_cost(np.log(sum(times)), joules / sum(times)))
+        costs = {entry: np.mean(each, axis=0) for entry, each in runs.items()}
+        best = list(costs)[cheapest(list(costs.values()))]
+        old = contest.entry(existing) if existing else best
+        return best if Margin.of(costs[old], costs[best]).is_win else old
+
+    def _decide(self, timings: Sequence[Timing], default: Lineup, existing: Lineup | None) -> Proof:
+        [by_default] = (timing for timing in timings if timing.lineup == default)
+        eligible = [timing for timing in timings if self._allows(timing.lineup)]
+        holder = next((timing for timing in eligible if timing.lineup == (existing or default)), None)
+        challengers = [timing for timing in eligible if timing is not holder]
+        if holder is None:
+            winner, verdict = self._cheapest(challengers), None
+        else:
+            challenger = self._cheapest(challengers) if challengers else holder
+            margin = self._margin(holder, challenger)
+            winner = challenger if margin.is_win else holder
+            verdict = Verdict("existing plan" if existing else "default", margin if challengers else None)
+        return Proof(winner, by_default, self._margin(by_default, winner), verdict)
+
+    def _allows(self, lineup: Lineup) -> bool:
+        return self._selection.allows(self._section, lineup.items())
+
+    def _costs(self, timing: Timing) -> Column:
+        return np.asarray(self._objective.log_cost(np.log(timing.totals_ms), energy.watts(timing.threads)))
+
+    def _cheapest(self, timings: Sequence[Timing]) -> Timing:
+        return timings[cheapest(list(map(self._costs, timings)))]
+
+    def _margin(self, rival: Timing, ours: Timing) -> Margin:
+        return Margin.of(self._costs(rival), self._costs(ours))

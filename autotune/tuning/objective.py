@@ -1,22 +1,21 @@
 """What tuning minimises."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from autotune.problem import Trial
-
-# From time in ms and energy in mJ, as numbers or as arrays.
-Objective = Callable[[Any, Any], Any]
-
-OBJECTIVES: dict[str, Objective] = {
-    "time": lambda time, energy: time,
-    "energy": lambda time, energy: energy,
-    "edp": lambda time, energy: time * energy,
-}
+import numpy as np
 
 
-def steady(trial: Trial) -> tuple[float, float]:
-    """A successful trial's time and energy, with the machine's drift taken out."""
-    assert trial.time_ms
-    assert trial.energy_mj
-    return trial.time_ms / trial.drift, trial.energy_mj / trial.drift
+@dataclass(frozen=True)
+class Objective:
+    """Each is a power of the time, times a power of the watts."""
+
+    name: str
+    time_power: int
+    watts_power: int
+
+    def log_cost(self, log_time_ms: Any, watts: Any) -> Any:
+        return self.time_power * log_time_ms + self.watts_power * np.log(watts)
+
+
+OBJECTIVES = {each.name: each for each in (Objective("time", 1, 0), Objective("energy", 1, 1), Objective("edp", 2, 1))}

@@ -1,223 +1,214 @@
 """One tuning run, from a workload to a plan."""
 
+import functools
+import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autotune import folders
 from autotune.energy import estimate as energy
+from autotune.engine import limits
 from autotune.engine.team import Team
-from autotune.engine.weights import PackedWeights
 from autotune.errors import AutotuneError, warn
 from autotune.jit.cache import CodeCache
-from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer, TunedSize
 from autotune.predict.choices import Chooser
-from autotune.predict.space import Space
-from autotune.problem import Config, Lineup, Unit
+from autotune.predict.hardware import Hardware
+from autotune.problem import Config, Lineup, Problem, Unit
 from autotune.store import Store
 from autotune.tuning.bench import Bench
-from autotune.tuning.finals import Timing, Track
-from autotune.tuning.objective import OBJECTIVES, steady
+from autotune.tuning.entries import Figures, entries, joined
+from autotune.tuning.existing import Existing, existing_choices
+from autotune.tuning.finals import Finals, Proof, Verdict
+from autotune.tuning.load import LoadWatch
 from autotune.tuning.rounds import Rounds
+from autotune.tuning.search import Setting
 from autotune.tuning.selection import FINALISTS, Selection
+from autotune.tuning.timing import Timing
+from autotune.tuning.track import Track
 from autotune.tuning.workers import Workers
 from autotune.tuning.workload import Section, Workload
 
-_FINALS_SHARE = 0.3  # of the budget
+_FINALS_SHARE = 0.4  # of the budget
 _NOTABLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
 class Outcome:
     plan: Plan
+    verdicts: list[Verdict | None]  # for each of the plan's sizes
     measured: int
     reused: int
     failed: int
+    ended_early: bool
     numpy_shares: dict[str, float]  # of the network's time, for the operators that take a notable part of it
-
-
-@dataclass(frozen=True)
-class _Proof:
-    """What a section's finals came to."""
-
-    lineup: Lineup
-    units_ms: dict[Unit, float]
-    size: TunedSize
 
 
 class Tuner:
     def __init__(
-        self,
-        workload: Workload,
-        space: Space,
-        machine: Machine,
-        objective: str,
-        store: Store,
-        seed: int,
-        progress: Callable[[str], None],
+        self, workload: Workload, setting: Setting, store: Store, existing: Plan | None, progress: Callable[[str], None]
     ) -> None:
-        self._workload, self._space, self._machine, self._objective = workload, space, machine, objective
-        self._seed, self._progress = seed, progress
-        self._chooser = Chooser(None, space.thread_counts[-1], space.target, machine)
-        self._workers = Workers(CodeCache(space.target, folders.code_cache()), machine.cores)
+        self._workload, self._setting, self._store, self._progress = workload, setting, store, progress
+        self._machine, self._threads = setting.hardware.machine, setting.space.thread_counts[-1]
         self._sections = workload.sections
-        counts = Counter(problem for _, problem in workload.layers)
-        counts.update(filter(space.takes_chain, (s.problem(chain) for s in self._sections for chain in s.chains)))
-        self._rounds = Rounds(counts, space, machine, OBJECTIVES[objective], store, seed)
-        self._selection = Selection(self._rounds.searches, self._chooser, space.is_narrowed)
-        self._report_illegal_spaces()
-        self._proofs: dict[int, _Proof] = {}
-        self._numpy_shares: dict[str, float] = {}
+        self._existing = [existing_choices(existing, section, setting) for section in self._sections]
+        self._proofs: dict[int, Proof] = {}
+        self._ended_early = False
 
-    def run(self, deadline: float) -> None:
-        team, weights = Team(self._workers.cache), PackedWeights()
+    def predict(self) -> Outcome:
+        """From stored rows and the cost model alone."""
+        self._begin()
+        return self._outcome(is_timed=False)
+
+    def run(self, deadline: float, exhaustive: bool) -> Outcome:
+        setting = self._setting
+        workers = Workers(CodeCache(setting.space.target, folders.code_cache()), self._machine.cores)
+        team = Team(workers.cache)
         try:
-            self._progress("compiling")
-            self._workers.start()
-            start = time.perf_counter()
-            tracks = [Track(graph, self._chooser, self._workers, team, weights) for graph in self._workload.graphs]
-            defaults = list(map(self._first_run, tracks, self._sections))
-            # What building a program and timing it three times takes. The finals do that at least twice over.
-            setup = time.perf_counter() - start
-            run_seconds = sum(timing.total_ms for timing in defaults if timing) / 1e3
-            wanted = (FINALISTS + 1) * setup + 500 * run_seconds
-            reserve = max(min(wanted, _FINALS_SHARE * (deadline - start)), 0.7 * setup + 8 * run_seconds)
-            weight_floats = sum(problem.shape.weight_count for _, problem in self._workload.layers)
-            bench = Bench(self._workers, team, weight_floats * 3 // 2, self._seed)
-            self._rounds.run(
-                bench, deadline - reserve * any(defaults), lambda: self._progress(f"{self._rounds.measured} trials")
-            )
-            del bench
-            for index, (track, default) in enumerate(zip(tracks, defaults, strict=True)):
-                if default:
-                    now = time.perf_counter()
-                    until = now + (deadline - now) / (len(tracks) - index)
-                    self._proofs[index] = self._prove(self._sections[index], track, default, until)
+            watch = LoadWatch(self._threads, team, workers.cache)
+            watch.look()
+            measured = self._store.add_limits(self._machine, limits.measure(self._machine, team, workers.cache))
+            self._setting = replace(setting, hardware=Hardware.of(self._machine, setting.space.target, measured))
+            self._begin()
+
+            def tick(doing: str) -> None:
+                watch.look()
+                self._progress(doing)
+
+            self._search_and_prove(workers, team, deadline, exhaustive, tick)
         finally:
             team.close()
         searches = [search for problem, search in self._rounds.searches.items() if len(problem.chain) == 1]
-        if unmeasured := sum(not search.ranking() for search in searches):
+        if unmeasured := sum(not search.is_measured for search in searches):
             warn(
                 f"the budget ran out with {unmeasured} of the {len(searches)} shapes still untuned: "
                 "run again, or give a larger budget"
             )
+        elif exhaustive and not self._ended_early:
+            warn("the budget ran out before every candidate was measured: run again to go on")
+        return self._outcome(is_timed=True)
 
-    def outcome(self) -> Outcome:
-        layers: list[PlanLayer] = []
-        sizes = []
-        for index, section in enumerate(self._sections):
-            proof = self._proofs.get(index)
-            lineup = proof.lineup if proof else self._selection.lineup(section, 0)
-            entries: dict[int, PlanLayer] = {}
-            for unit, config in lineup.items():
-                time_ms = proof.units_ms[unit] if proof else None
-                entries.update(zip(unit, self._entries(section, unit, config, time_ms, len(layers)), strict=True))
-            layers += [entries[number] for number in sorted(entries)]
-            if section.graph:
-                sizes.append(proof.size if proof else TunedSize(section.graph.shapes, None, None, None, None))
-        label, threads = self._workload.label, self._chooser.threads
-        plan = Plan(self._machine, tuple(layers), label, self._objective, threads, tuple(sizes))
-        return Outcome(plan, self._rounds.measured, self._rounds.reused, self._rounds.failed, self._numpy_shares)
-
-    def _report_illegal_spaces(self) -> None:
-        for name in sorted(self._space.overridden):
-            shapes = [
-                problem.shape_text
-                for problem, search in self._rounds.searches.items()
-                if name in search.algorithms
-                and all(opener.config.algorithm != name for opener in search.openers(self._chooser.threads))
-            ]
-            if shapes:
+    def _begin(self) -> None:
+        self._rounds = Rounds([each for s in self._sections for each in s.contests], self._setting, self._store)
+        self._selection = Selection(self._rounds.searches, self._setting)
+        for search in self._rounds.searches.values():
+            search.ranking()  # raises if the space leaves the problem nothing
+        for name in sorted(self._setting.space.overridden):
+            searches = self._rounds.searches.values()
+            if shapes := [s.problem.shape_text for s in searches if name in s.algorithms and s.lacks(name)]:
                 warn(
                     f"no combination in {name}'s search space is legal for {len(shapes)} of the shapes, "
                     f"such as {shapes[0]}, so it is not tried there: add smaller tiles"
                 )
 
+    def _search_and_prove(
+        self, workers: Workers, team: Team, deadline: float, exhaustive: bool, tick: Callable[[str], None]
+    ) -> None:
+        self._progress("compiling")
+        workers.start()
+        start, seed = time.perf_counter(), self._setting.seed
+        tracks = [Track(graph, self._threads, workers, team, seed) for graph in self._workload.graphs]
+        defaults = list(map(self._first_run, tracks, self._sections))
+        # What building a program and timing it three times takes. The finals do that at least once more.
+        setup = time.perf_counter() - start
+        run_seconds = sum(timing.total_ms for timing in defaults if timing) / 1e3
+        wanted = (FINALISTS + 1) * setup + 1000 * run_seconds
+        reserve = max(min(wanted, _FINALS_SHARE * (deadline - start)), 0.7 * setup + 8 * run_seconds)
+        weight_floats = sum(problem.shape.weight_count for _, problem in self._workload.layers)
+        self._ended_early = self._rounds.run(
+            Bench(workers, team, weight_floats * 3 // 2, seed),
+            deadline - reserve * any(defaults),
+            lambda: tick(f"{self._rounds.measured} trials"),
+            "exhausted" if exhaustive else "early",
+        )
+        self._rounds.finish()
+        for index, (track, default) in enumerate(zip(tracks, defaults, strict=True)):
+            if default:
+                now, existing = time.perf_counter(), self._existing[index]
+                until = now + min((deadline - now) / (len(tracks) - index), 2 * wanted + 1)
+                section, objective = self._sections[index], self._setting.objective
+                finals = Finals(section, track, self._selection, objective, lambda: tick("timing the network"))
+                self._proofs[index] = finals.prove(default, existing.lineup if existing else None, until)
+                track.keep([])
+
     def _first_run(self, track: Track, section: Section) -> Timing | None:
-        program = track.build(self._selection.default(section))
+        chooser = Chooser(None, self._threads, self._setting.space.target, self._machine)
         try:
-            return track.race([program], 0, lambda: None)[0]
+            return track.race([chooser.choose(section.layers, section.chains)], 0, lambda: None)[0]
         except AutotuneError as error:
             warn(f"the network does not run on made-up inputs, so its layers are only timed alone: {error}")
             return None
 
-    def _cost(self, times_ms: np.ndarray, threads: int) -> np.ndarray:
-        return np.asarray(OBJECTIVES[self._objective](times_ms, times_ms * energy.energy_mj(1, threads)))
+    def _outcome(self, is_timed: bool) -> Outcome:
+        listed, sizes, verdicts = [], [], []
+        for index, (section, existing) in enumerate(zip(self._sections, self._existing, strict=True)):
+            proof = self._proofs.get(index)
+            lineup = proof.winner.lineup if proof else self._unraced(section, existing, is_timed)
+            # An unchanged choice keeps its figures too, so that the file stays as it is.
+            stays = existing if existing and existing.is_measured and lineup == existing.lineup else None
+            listed.append(stays.layers if stays else self._entries(section, lineup, proof))
+            if section.graph:
+                sizes.append((stays and stays.size) or _size(section, proof))
+                verdicts.append(proof.verdict if proof else None)
+        objective, rounds = self._setting.objective.name, self._rounds
+        plan = Plan(self._machine, joined(listed), self._workload.label, objective, self._threads, tuple(sizes))
+        counts = rounds.measured, rounds.reused, rounds.failed
+        return Outcome(plan, verdicts, *counts, self._ended_early, _numpy_shares(list(self._proofs.values())))
 
-    def _prove(self, section: Section, track: Track, default: Timing, deadline: float) -> _Proof:
-        """The network has the last word: first among each layer's finalists, then among whole line-ups."""
-
-        def tick() -> None:
-            self._progress("timing the network")
-
-        def fastest(timings: list[Timing]) -> Timing:
-            costs = np.array([self._cost(timing.totals_ms, timing.program.threads) for timing in timings])
-            return timings[int(np.argmin(np.median(costs / costs.mean(axis=0), axis=1)))]
-
-        start = time.perf_counter()
-        programs = [track.build(self._selection.lineup(section, 0))]
-        building, halfway = time.perf_counter() - start, start + 0.65 * (deadline - start)
-        for place in range(1, FINALISTS):
-            lineup = self._selection.lineup(section, place)
-            affordable = time.perf_counter() + 2 * building + 12 * (place + 2) * default.total_ms / 1e3 < halfway
-            if affordable and all(lineup != program.lineup for program in programs):
-                programs.append(track.build(lineup))
-                tick()
-        may_default = self._selection.allows(section, default.program.lineup)
-        if len(programs) > 1:
-            timings = track.race([*programs, *[default.program] * may_default], halfway, tick)
-            lineups = [timing.program.lineup for timing in timings]
-            costs = [
-                {unit: self._cost(timing.of(unit), config.threads) for unit, config in timing.program.lineup.items()}
-                for timing in timings
-            ]
-            programs = [track.build(self._selection.winners(section, lineups, costs)), fastest(timings).program]
-        # Between equal line-ups, any gain would be noise.
-        distinct = {tuple(program.lineup.items()): program for program in (*programs, default.program)}
-        timings = track.race(list(distinct.values()), deadline, tick)
-        default = next(timing for timing in timings if timing.program is default.program)
-        eligible = [
-            t for t in timings if may_default or any(t.program.lineup == program.lineup for program in programs)
-        ]
-        return self._proof(track, fastest(eligible), default)
-
-    def _proof(self, track: Track, tuned: Timing, default: Timing) -> _Proof:
-        total, lineup = tuned.total_ms, tuned.program.lineup
-        shares: dict[str, float] = {}
-        for part, time_ms in zip(tuned.program.parts, np.median(tuned.parts_ms, axis=0), strict=True):
-            if part.kind == "numpy":
-                shares[part.op_type] = shares.get(part.op_type, 0) + time_ms / total
-        self._numpy_shares |= {op_type: share for op_type, share in shares.items() if share > _NOTABLE_SHARE}
-        spent = energy.energy_mj(total, tuned.program.threads)
-        default_ms = total * float(np.median(default.totals_ms / tuned.totals_ms))
-        size = TunedSize(track.graph.shapes, total, default_ms, spent, energy.SOURCE)
-        return _Proof(lineup, {unit: float(np.median(tuned.of(unit))) for unit in lineup}, size)
-
-    def _entries(
-        self, section: Section, unit: Unit, config: Config, time_ms: float | None, first: int
-    ) -> Iterator[PlanLayer]:
-        search = self._rounds.searches[section.problem(unit)]
-        best = {candidate.config.algorithm: trial for candidate, trial in reversed(search.ranking())}
-        ours = best.pop(config.algorithm, None)
-        rival = min(best.values(), key=search.cost, default=None) if ours else None
-        time_ms = time_ms or (steady(ours)[0] if ours and ours.config == config else None)
-        for name, problem in (section.layers[index] for index in unit):
-            yield PlanLayer(
-                name,
-                problem.shape,
-                problem.residual,
-                problem.activation,
-                config.algorithm,
-                config.params,
-                config.threads,
-                time_ms,
-                energy_mj=energy.energy_mj(time_ms, config.threads) if time_ms else None,
-                energy_source=energy.SOURCE if time_ms else None,
-                runner_up=rival.config.algorithm if rival else None,
-                margin=search.cost(rival) / search.cost(ours) - 1 if rival and ours else None,
-                group=first + unit[0] if len(unit) > 1 else None,
+    def _unraced(self, section: Section, existing: Existing | None, is_timed: bool) -> Lineup:
+        if not existing or not existing.is_measured:
+            return self._selection.lineup(section, 0)
+        if not is_timed and section.graph and self._selection.allows(section, existing.lineup.items()):
+            warn(
+                "the existing plan was measured and stays, as a budget of 0 cannot race it: write elsewhere to compare"
             )
+            return existing.lineup
+        return self._selection.without_a_race(section, existing.lineup)
+
+    def _entries(self, section: Section, lineup: Lineup, proof: Proof | None) -> list[PlanLayer]:
+        alone = functools.cache(self._figures)
+
+        def figures(unit: Unit) -> Figures:
+            found = alone(section.problem(unit), lineup[unit])
+            if proof:
+                return found._replace(time_ms=float(np.median(proof.winner.of([unit]))), source="measured")
+            return found
+
+        return entries(section.layers, lineup, figures)
+
+    def _figures(self, problem: Problem, config: Config) -> Figures:
+        search = self._rounds.searches[problem]
+        ours, ranking = search.appraise(config), [row for row in search.ranking() if row.is_measured]
+        best = {row.candidate.config.algorithm: row.log_cost for row in reversed(ranking)}
+        figures, cost = (
+            Figures(ours.time_ms, "measured" if ours.is_measured else "predicted"),
+            best.pop(config.algorithm, None),
+        )
+        if cost is None or not best:
+            return figures
+        rival = min(best, key=best.__getitem__)
+        return figures._replace(runner_up=rival, margin=math.expm1(best[rival] - cost))
+
+
+def _size(section: Section, proof: Proof | None) -> TunedSize:
+    assert section.graph
+    if not proof:
+        return TunedSize(section.graph.shapes, None, None, None, None)
+    total = proof.winner.total_ms
+    default_ms = total * float(np.median(proof.default.totals_ms / proof.winner.totals_ms))
+    spent = energy.energy_mj(total, proof.winner.threads)
+    return TunedSize(section.graph.shapes, total, default_ms, spent, energy.SOURCE, *proof.over_default[:3])
+
+
+def _numpy_shares(proofs: Sequence[Proof]) -> dict[str, float]:
+    notable: dict[str, float] = {}
+    for winner in (proof.winner for proof in proofs):
+        shares: dict[str, float] = {}
+        for part, time_ms in zip(winner.parts, np.median(winner.parts_ms, axis=0), strict=True):
+            if part.kind == "numpy":
+                shares[part.op_type] = shares.get(part.op_type, 0) + time_ms / winner.total_ms
+        notable |= {op_type: share for op_type, share in shares.items() if share > _NOTABLE_SHARE}
+    return notable

@@ -1,5 +1,6 @@
 """What there is to tune: a model at some input sizes, or a list of shapes."""
 
+import functools
 import math
 import os
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from autotune.graph.ops import Graph
 from autotune.graph.sizes import InputSize, check_batch_size, input_shapes
 from autotune.problem import Problem, Unit
 from autotune.shape_lists import is_shape_list, read_shape_list
+from autotune.tuning.contests import Contest, contests
 
 _MOST_REPEATS = 64  # a log may hold one call a million times, and each repeat is a layer of the plan
 
@@ -29,6 +31,10 @@ class Section:
     @property
     def chains(self) -> list[Unit]:
         return self.graph.chains if self.graph else []
+
+    @functools.cached_property
+    def contests(self) -> list[Contest]:
+        return contests([problem for _, problem in self.layers], self.chains)
 
     def problem(self, unit: Unit) -> Problem:
         return Problem.joining([self.layers[index][1] for index in unit])

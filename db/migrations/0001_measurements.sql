@@ -10,7 +10,12 @@ CREATE TABLE _machine (
     l1_kb INTEGER NOT NULL,
     l2_kb INTEGER NOT NULL,
     l3_kb INTEGER NOT NULL,
-    cores INTEGER NOT NULL
+    cores INTEGER NOT NULL,
+    -- The best that each has been measured at, if ever.
+    peak_gflops REAL,
+    cache_gb_per_s REAL,
+    memory_gb_per_s REAL,
+    all_memory_gb_per_s REAL
 );
 
 CREATE TABLE _problem (
@@ -75,7 +80,9 @@ CREATE TABLE _layer (
 );
 
 CREATE VIEW machines AS
-SELECT fingerprint AS machine, cpu, microarchitecture, isa, features, l1_kb, l2_kb, l3_kb, cores
+SELECT
+    fingerprint AS machine, cpu, microarchitecture, isa, features, l1_kb, l2_kb, l3_kb, cores,
+    peak_gflops, cache_gb_per_s, memory_gb_per_s, all_memory_gb_per_s
 FROM _machine;
 
 CREATE VIEW layers AS

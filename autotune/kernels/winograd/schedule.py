@@ -85,7 +85,11 @@ class WinogradSchedule:
             source_passes=copies,
             workspace_bytes=4 * method.planes * self._input_pitch if self.bands else 0,
             block_bytes=4 * method.planes * (self._block * self._tile_pitch + self._product_pitch),
+            tiles_per_panel=grid.blocks.size,
+            panels_per_pass=self.panels,
+            planes=method.planes,
             items=grid.items,
+            largest_item=grid.unevenness,
             steps=2 if self.bands else 1,
             pixels_outer=grid.pixels_outer,
         )

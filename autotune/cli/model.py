@@ -1,0 +1,122 @@
+"""`autotune model`: train a cost model, judge one, and ask one."""
+
+import os
+
+import click
+
+from autotune import folders
+from autotune.cli import options
+from autotune.errors import AutotuneError, printable
+from autotune.problem import checked_seed
+
+
+@click.group()
+def model() -> None:
+    """Train, evaluate and query cost models.
+
+    \b
+    Example:
+      autotune model predict "1x64x56x56->64 k3x3 p1"
+    """
+
+
+@model.command()
+@options.database
+@click.option("-o", "--output", default="cost-model.npz", show_default=True, metavar="FILE", help="The model to write.")
+@options.seed
+def train(database: str | None, output: str, seed: int) -> None:
+    """Train a new cost model on all of a database's current rows, for tune-network's --cost-model.
+
+    Tuning refines the shipped model by itself. Train one when you have many rows from CPUs that it has not seen.
+
+    \b
+    Example:
+      autotune model train --db fleet.db -o fleet.npz
+    """
+    from autotune.files import check_writable
+    from autotune.learning import training
+    from autotune.learning.samples import samples_of
+    from autotune.predict.model_file import save_cost_model
+    from autotune.store import read
+
+    path, seed = folders.default_database() if database is None else database, checked_seed(seed)
+    check_writable(output, "cost model")
+    contents = read(path)
+    if os.path.realpath(output) == os.path.realpath(path):
+        raise AutotuneError(f"the cost model would overwrite {str(path)!r}: give -o another path")
+    trained = training.train(samples_of(contents), seed)
+    save_cost_model(trained, output)
+    card = trained.card
+    click.echo(
+        printable(
+            f"Trained on {card.rows} candidates of {len(card.shapes)} shapes, measured on {', '.join(card.cpus)}. "
+            f"The cost model is in {output}"
+        )
+    )
+
+
+@model.command()
+@options.database
+@options.cost_model
+@options.seed
+@options.format
+def evaluate(database: str | None, cost_model: str | None, seed: int, format: str) -> None:
+    """Show how well a cost model does on the shapes, networks and machines of a database that it has not seen.
+
+    New models are trained with each part held out in turn, which takes minutes on a large database. The shipped
+    model, or --cost-model, is judged on the shapes that are new to it.
+
+    \b
+    Example:
+      autotune model evaluate --db fleet.db
+    """
+    from autotune.learning import evaluation
+    from autotune.learning.samples import samples_of
+    from autotune.predict.model_file import chosen_model
+    from autotune.report.cost_model import score_table
+    from autotune.store import read
+
+    given, seed = (
+        ("shipped model" if cost_model is None else "given model", chosen_model(cost_model)),
+        checked_seed(seed),
+    )
+    contents = read(folders.default_database() if database is None else database)
+    scores = evaluation.evaluate(
+        samples_of(contents), contents.networks, given, seed, lambda doing: click.echo(doing, err=True)
+    )
+    click.echo(score_table(scores, format))
+
+
+@model.command()
+@click.argument("model")
+@click.option("--threads", type=int, help="The most that a layer may use.  [default: one for each usable core]")
+@click.option("--top", type=click.IntRange(1), default=1, show_default=True, help="Candidates of each algorithm.")
+@options.batch_size
+@options.input_shapes
+@options.database
+@options.cost_model
+@options.format
+def predict(
+    model: str,
+    threads: int | None,
+    top: int,
+    batch_size: int | None,
+    input_shapes: tuple[str, ...],
+    database: str | None,
+    cost_model: str | None,
+    format: str,
+) -> None:
+    """Predict each algorithm's best time and energy on this machine, with 95% intervals. Nothing is measured.
+
+    MODEL is what tune-network takes, or one shape. This machine's rows in the database refine the prediction.
+
+    \b
+    Examples:
+      autotune model predict "1x64x56x56->64 k3x3 p1" --top 3
+      autotune model predict resnet18 --format csv
+    """
+    from autotune.report.cost_model import forecast_table
+    from autotune.tuning.forecast import forecasts
+
+    found = forecasts(model, batch_size, options.sizes(input_shapes), threads, top, database, cost_model)
+    click.echo(forecast_table(found, format))

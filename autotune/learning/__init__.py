@@ -1,0 +1,1 @@
+"""Training a cost model on a database's rows, and judging one."""

@@ -1,0 +1,106 @@
+"""A cost model as a NumPy `.npz` of plain arrays (models/README.md). Nothing in one is ever unpickled."""
+
+import functools
+import io
+import json
+import zipfile
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune import folders
+from autotune._document import Fields
+from autotune.errors import AutotuneError
+from autotune.files import StrPath, describe, read_bytes, write_atomically
+from autotune.predict.features import feature_names
+from autotune.predict.model import Card, CostModel, Matrix
+
+_FORMAT_VERSION = 1
+_WHAT = "cost model"
+_MOST_BYTES = 64 << 20
+_MOST_NETWORKS, _MOST_LAYERS, _MOST_WIDTH = 16, 8, 512
+_LARGEST = 1e3  # far beyond what training gives
+_WAY_OUT = "check the path, or make a new one with 'autotune model train'"
+
+
+@functools.cache
+def shipped_model() -> CostModel:
+    return load_cost_model(folders.shipped("models") / "cost-model.npz")
+
+
+def chosen_model(path: StrPath | None) -> CostModel:
+    return shipped_model() if path is None else load_cost_model(path)
+
+
+def save_cost_model(model: CostModel, path: StrPath) -> None:
+    header = {"format_version": _FORMAT_VERSION, **asdict(model.card), "features": model.features}
+    header |= {"least_doubt": model.least_doubt, "level_doubt": model.level_doubt}
+    arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), "ranges": model.ranges}
+    for layer, (weights, biases) in enumerate(zip(model.weights, model.biases, strict=True)):
+        arrays |= {f"weights_{layer}": weights, f"biases_{layer}": biases}
+    data = io.BytesIO()
+    np.savez_compressed(data, **arrays)
+    write_atomically(path, data.getvalue(), _WHAT)
+
+
+def load_cost_model(path: StrPath) -> CostModel:
+    name = describe(path, _WHAT)
+    arrays = _arrays(read_bytes(path, _WHAT), name)
+    if "header" not in arrays or arrays["header"].dtype != np.uint8:
+        raise AutotuneError(f"{name} holds other arrays than a cost model's: {_WAY_OUT}")
+    header = Fields.parse(arrays["header"].tobytes().decode(errors="replace"), name)
+    if (version := header.integer("format_version", 1)) > _FORMAT_VERSION:
+        raise AutotuneError(
+            f"{name} has format version {version}, but this release reads up to {_FORMAT_VERSION}: "
+            "upgrade conv-autotune"
+        )
+    features, cpus, shapes = (
+        header.items(key, "names in quotes", lambda item: isinstance(item, str))
+        for key in ("features", "cpus", "shapes")
+    )
+    if unknown := sorted(set(features) - set(feature_names())):
+        raise AutotuneError(f"{name} reads the feature {unknown[0]!r}, which this release lacks: upgrade conv-autotune")
+    card = Card(cpus, header.integer("most_threads", 1), header.integer("rows", 0), shapes, header.text("signature"))
+    least_doubt, level_doubt = (min(header.number(key, 1e-3), 1) for key in ("least_doubt", "level_doubt"))
+    return CostModel(card, features, *_networks(arrays, len(features), name), least_doubt, level_doubt)
+
+
+def _arrays(data: bytes, name: str) -> dict[str, NDArray[Any]]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > _MOST_BYTES:
+                raise AutotuneError(f"{name} unpacks to more than {_MOST_BYTES >> 20} MB: {_WAY_OUT}")
+            return {
+                entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry), allow_pickle=False)
+                for entry in archive.namelist()
+            }
+    except AutotuneError:
+        raise
+    except Exception as error:  # zipfile, its codecs and NumPy's header parser each have errors of their own
+        raise AutotuneError(f"{name} is damaged, or is no .npz file of plain arrays: {_WAY_OUT}") from error
+
+
+def _networks(arrays: dict[str, NDArray[Any]], inputs: int, name: str) -> tuple[Matrix, list[Matrix], list[Matrix]]:
+    def checked(key: str, *shape: int | range) -> Matrix:
+        array = arrays.get(key, np.zeros(0))
+        fits = array.ndim == len(shape) and all(
+            length in wanted if isinstance(wanted, range) else length == wanted
+            for length, wanted in zip(array.shape, shape, strict=True)
+        )
+        if not fits or array.dtype != np.float32 or not (np.abs(array) <= _LARGEST).all():
+            raise AutotuneError(f"{name} is damaged, as {key!r} is missing, misshapen or out of range: {_WAY_OUT}")
+        return array
+
+    ranges = checked("ranges", 4, inputs)
+    if not (ranges[3] >= 1 / _LARGEST).all():
+        raise AutotuneError(f"{name} is damaged, as a feature's scale is out of range: {_WAY_OUT}")
+    layers = min(max(2, sum(key.startswith("weights_") for key in arrays)), _MOST_LAYERS)
+    weights: list[Matrix] = []
+    for layer in range(layers):
+        networks = len(weights[0]) if weights else range(1, _MOST_NETWORKS + 1)
+        outputs = 1 if layer == layers - 1 else range(1, _MOST_WIDTH + 1)
+        weights.append(checked(f"weights_{layer}", networks, weights[-1].shape[2] if weights else inputs, outputs))
+    biases = [checked(f"biases_{layer}", len(each), 1, each.shape[2]) for layer, each in enumerate(weights)]
+    return ranges, weights, biases

@@ -1,0 +1,52 @@
+"""What a database holds, as the shared values. Rows that do not parse are left out."""
+
+import json
+import sqlite3
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from autotune.machine import Limits, Machine
+from autotune.problem import Problem, Trial
+from autotune.store import rows
+
+_TRIALS = """
+    SELECT * FROM _trial
+    JOIN _machine ON _machine.id = machine_id
+    JOIN _problem ON _problem.id = problem_id
+    WHERE (:machine IS NULL OR fingerprint = :machine) AND {}
+    ORDER BY _trial.id DESC LIMIT :most
+"""
+_OF_SHAPES = "problem_id IN (SELECT id FROM _problem WHERE shape IN (SELECT value FROM json_each(:shapes)))"
+
+
+@dataclass(frozen=True)
+class Contents:
+    trials: list[tuple[Machine, Trial]]
+    limits: dict[Machine, Limits]
+    networks: dict[str, list[Problem]]
+
+
+def contents(connection: sqlite3.Connection, machine: Machine | None, newest: int) -> Contents:
+    connection.row_factory = sqlite3.Row
+    networks: dict[str, list[Problem]] = {}
+    for row in connection.execute("SELECT * FROM _layer JOIN _problem ON _problem.id = problem_id"):
+        if problem := rows.parse_problem(row):
+            networks.setdefault(str(row["network"]), []).append(problem)
+    return Contents(trials(connection, machine, newest=newest), limits(connection), networks)
+
+
+def trials(
+    connection: sqlite3.Connection,
+    machine: Machine | None = None,
+    problems: Collection[Problem] | None = None,
+    newest: int = -1,
+) -> list[tuple[Machine, Trial]]:
+    """In the order they were added."""
+    shapes = json.dumps([problem.shape_text for problem in problems or ()])
+    values = {"machine": machine.fingerprint if machine else None, "shapes": shapes, "most": newest}
+    found = map(rows.parse, connection.execute(_TRIALS.format("1" if problems is None else _OF_SHAPES), values))
+    return [pair for pair in found if pair and (problems is None or pair[1].problem in problems)][::-1]
+
+
+def limits(connection: sqlite3.Connection) -> dict[Machine, Limits]:
+    return dict(filter(None, map(rows.parse_limits, connection.execute("SELECT * FROM _machine"))))

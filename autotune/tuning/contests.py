@@ -1,0 +1,50 @@
+"""The parts of a network that are chosen for on their own: equal layers together, and chains that could be fused."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from autotune.predict.candidates import Candidate
+from autotune.problem import Config, Lineup, Problem, Unit, units
+
+Entry = tuple[tuple[Unit, Config], ...]  # the part of a line-up that falls to one contest
+
+
+@dataclass(frozen=True)
+class Contest:
+    members: tuple[Problem, ...]
+    spans: tuple[Unit, ...]  # each place where the network has them
+
+    @property
+    def joined(self) -> Problem:
+        return Problem.joining(self.members)
+
+    def fused(self, config: Config) -> Entry:
+        return tuple((span, config) for span in self.spans)
+
+    def apart(self, configs: Sequence[Config]) -> Entry:
+        return tuple(((index,), config) for span in self.spans for index, config in zip(span, configs, strict=True))
+
+    def entry(self, lineup: Lineup) -> Entry:
+        found = ([span] if span in lineup else [(index,) for index in span] for span in self.spans)
+        return tuple((unit, lineup[unit]) for each in found for unit in each)
+
+
+def contests(problems: Sequence[Problem], chains: Sequence[Unit]) -> list[Contest]:
+    found: dict[tuple[Problem, ...], list[Unit]] = {}
+    for span in units(len(problems), chains):
+        found.setdefault(tuple(problems[index] for index in span), []).append(span)
+    return [Contest(members, tuple(spans)) for members, spans in found.items()]
+
+
+def lineup_of(entries: Sequence[Entry]) -> Lineup:
+    return dict(sorted((pair for entry in entries for pair in entry), key=lambda pair: pair[0]))
+
+
+def rivals(ranked: Sequence[Candidate]) -> list[Candidate]:
+    """In their order, but a real rival comes before a candidate that only cuts the same work up differently."""
+    kinds: dict[Hashable, Candidate] = {}
+    for candidate in ranked:
+        config, work = candidate.config, candidate.work
+        kinds.setdefault((config.algorithm, config.threads, candidate.schedule.packings, work.pixels_outer), candidate)
+    firsts = set(map(id, kinds.values()))
+    return sorted(ranked, key=lambda candidate: id(candidate) not in firsts)

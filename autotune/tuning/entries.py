@@ -1,0 +1,48 @@
+"""A line-up as a plan's entries."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from autotune.energy import estimate as energy
+from autotune.plan import PlanLayer, TimeSource
+from autotune.problem import Lineup, Problem, Unit
+
+
+class Figures(NamedTuple):
+    time_ms: float
+    source: TimeSource
+    runner_up: str | None = None
+    margin: float | None = None
+
+
+def entries(
+    layers: Sequence[tuple[str, Problem]], lineup: Lineup, figures: Callable[[Unit], Figures]
+) -> list[PlanLayer]:
+    """A group is numbered by its first layer's place."""
+    found: dict[int, PlanLayer] = {}
+    for unit, config in lineup.items():
+        time_ms, source, runner_up, margin = figures(unit)
+        for index in unit:
+            name, problem = layers[index]
+            found[index] = PlanLayer(
+                *(name, problem.shape, problem.residual, problem.activation),
+                *(config.algorithm, config.params, config.threads),
+                *(time_ms, energy.energy_mj(time_ms, config.threads), energy.SOURCE),
+                runner_up=runner_up,
+                margin=margin,
+                group=unit[0] if len(unit) > 1 else None,
+                time_source=source,
+            )
+    return [found[index] for index in sorted(found)]
+
+
+def joined(sections: Sequence[Sequence[PlanLayer]]) -> tuple[PlanLayer, ...]:
+    """The entries of several sizes as one list, with the groups numbered anew by their places in it."""
+    layers: list[PlanLayer] = []
+    for section in sections:
+        firsts: dict[int, int] = {}
+        for entry in section:
+            group = None if entry.group is None else firsts.setdefault(entry.group, len(layers))
+            layers.append(replace(entry, group=group))
+    return tuple(layers)

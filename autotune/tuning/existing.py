@@ -1,0 +1,37 @@
+"""The plan that a run is about to replace, as far as it can still stand."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune.plan import Plan, PlanLayer, TunedSize
+from autotune.predict.choices import Chooser
+from autotune.problem import Lineup
+from autotune.tuning.search import Setting
+from autotune.tuning.workload import Section
+
+
+@dataclass(frozen=True)
+class Existing:
+    """Its part for one section."""
+
+    lineup: Lineup
+    layers: Sequence[PlanLayer]
+    size: TunedSize | None
+    is_measured: bool  # so that its figures are worth keeping
+
+
+def existing_choices(plan: Plan | None, section: Section, setting: Setting) -> Existing | None:
+    """None unless it has just these layers, for this CPU, with settings that can run within the thread limit."""
+    machine, threads = setting.hardware.machine, setting.space.thread_counts[-1]
+    if plan is None or machine.cpu_differences(plan.machine):
+        return None
+    found = Chooser(plan, threads, setting.space.target, machine).exactly(section.layers, section.chains)
+    if found is None:
+        return None
+    lineup, layers = found
+    size = next((size for size in plan.sizes if section.graph and size.inputs == section.graph.shapes), None)
+    is_same_aim = (plan.objective, plan.threads) == (setting.objective.name, threads)
+    is_timed = all(layer.time_source == "measured" for layer in layers) and bool(
+        not section.graph or (size and size.time_ms)
+    )
+    return Existing(lineup, layers, size, is_same_aim and is_timed)

@@ -1,0 +1,127 @@
+"""Best-of while serving: over the first runs at one input size, each layer takes turns among a few candidates."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autotune.engine.blueprint import Blueprint
+from autotune.engine.program import Program
+from autotune.engine.team import Team
+from autotune.engine.weights import PackedWeights
+from autotune.graph.ops import Graph
+from autotune.jit.cache import CodeCache
+from autotune.plan import PlanLayer, TunedSize
+from autotune.predict.hardware import Hardware
+from autotune.problem import Lineup, Unit
+from autotune.tuning.contests import Entry, contests, lineup_of
+from autotune.tuning.entries import Figures, entries
+from autotune.tuning.shortlists import Option, Shortlists
+from autotune.tuning.timing import Timing
+
+RUNS = 48
+_LINEUPS = 4
+_DOUBT, _NOISE = 0.04, 0.02  # the least of each: of a prediction in a network, and of one run's time
+
+
+class Standing(NamedTuple):
+    lineup: Lineup
+    layers: list[PlanLayer]
+    size: TunedSize
+
+
+class LiveRace:
+    """Each of a few programs has a different option for every contest, and they serve the calls in turn."""
+
+    def __init__(
+        self, graph: Graph, start: Lineup, threads: int, hardware: Hardware, cache: CodeCache, team: Team
+    ) -> None:
+        """`start` is what would run otherwise. Every other candidate is checked here, before it serves."""
+        self._layers, self._shapes = [(op.name, op.problem) for op in graph.layers], graph.shapes
+        parts = contests([problem for _, problem in self._layers], graph.chains)
+        self._options = Shortlists(self._layers, threads, hardware, cache, team).options(parts, start, _LINEUPS)
+        count = max(map(len, self._options), default=1)
+        # Each program has its share of the first choices, so none is slow as a whole, and a run's own pace shows.
+        self._picks = [
+            [(turn + number) % len(options) for number, options in enumerate(self._options)] for turn in range(count)
+        ]
+        weights = PackedWeights()  # of their own, so that nothing of the losers' stays with the winner's
+        self._programs = [
+            Program(Blueprint(graph, self._lineup(picks), threads, cache.target), cache, weights)
+            for picks in self._picks
+        ]
+        self._runs: list[list[np.ndarray]] = [[] for _ in self._programs]
+
+    @property
+    def is_over(self) -> bool:
+        return sum(map(len, self._runs)) >= RUNS
+
+    def run(self, feed: Mapping[str, Any], team: Team) -> dict[str, Any]:
+        turn = sum(map(len, self._runs)) % len(self._programs)
+        times = np.zeros(len(self._programs[turn].parts))
+        outputs = self._programs[turn].run(feed, team, times)
+        self._runs[turn].append(times)
+        return outputs
+
+    def standing(self) -> Standing:
+        """The leaders so far. Until every program has been timed, they are the first choices."""
+        rounds = min(map(len, self._runs))
+        # A program's first run pays for its page faults.
+        timings = [
+            Timing(program.lineup, program.parts, program.threads, np.array(runs[1:rounds]))
+            for program, runs in zip(self._programs, self._runs, strict=True)
+            if rounds > 1
+        ]
+        picks = self._leaders(timings) if timings and self._options else [0] * len(self._options)
+        figures: dict[Unit, Figures] = {}
+        for number, (options, pick) in enumerate(zip(self._options, picks, strict=True)):
+            ours = [timing for timing, tried in zip(timings, self._picks, strict=False) if tried[number] == pick]
+            for (unit, _), time_ms in zip(options[pick].entry, options[pick].times_ms, strict=True):
+                measured = float(np.median([timing.of([unit]) for timing in ours])) if ours else None
+                figures[unit] = Figures(measured or time_ms, "measured" if ours else "predicted")
+        lineup = self._lineup(picks)
+        size = TunedSize(self._shapes, None, None, None, None)
+        return Standing(lineup, entries(self._layers, lineup, figures.__getitem__), size)
+
+    def _lineup(self, picks: Sequence[int]) -> Lineup:
+        return lineup_of([options[pick].entry for options, pick in zip(self._options, picks, strict=True)])
+
+    def _leaders(self, timings: Sequence[Timing]) -> list[int]:
+        def logs(timing: Timing, entry: Entry) -> np.ndarray:
+            return np.log(timing.of({unit for unit, _ in entry}))
+
+        times = np.array(
+            [  # [contest][program][round]
+                [logs(timing, options[picks[number]].entry) for timing, picks in zip(timings, self._picks, strict=True)]
+                for number, options in enumerate(self._options)
+            ]
+        )
+        times -= _paces(times)
+        return [
+            _leader(
+                options,
+                [times[number, np.array(self._picks)[:, number] == pick].ravel() for pick in range(len(options))],
+            )
+            for number, options in enumerate(self._options)
+        ]
+
+
+def _paces(times: np.ndarray) -> np.ndarray:
+    """`[program][round]`: how slow the machine was for each run, as most contests saw it."""
+    by_program = np.median(times, axis=2, keepdims=True)
+    runs = np.median(times - by_program, axis=0)
+    # A program that was slow throughout had bad luck or poor options: the latter, the less its runs vary.
+    programs = np.median(by_program - np.median(by_program, axis=1, keepdims=True), axis=0)
+    luck, options = runs.var() / runs.shape[1], _DOUBT**2 / len(times)
+    return np.asarray(programs * luck / (luck + options) + runs * (len(times) > 2))
+
+
+def _leader(options: Sequence[Option], samples: Sequence[np.ndarray]) -> int:
+    """Few or scattered timings leave more of the say with the order that the options came in."""
+    medians = np.array([np.median(each) for each in samples])
+    scatter = 1.5 * np.median(np.concatenate([np.abs(each - np.median(each)) for each in samples]))
+    errors = 1.25 * max(scatter, _NOISE) / np.sqrt([len(each) for each in samples])
+    predicted = np.log([sum(option.times_ms) for option in options])
+    prior = np.maximum(predicted - predicted[0], 0) + 0.01 * (np.arange(len(options)) > 0)
+    prior += np.mean(medians - prior)
+    return int(np.argmin(prior + (medians - prior) * _DOUBT**2 / (_DOUBT**2 + errors**2)))

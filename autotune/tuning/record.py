@@ -1,0 +1,51 @@
+"""One problem's trials on this machine, from this run and from earlier ones."""
+
+import math
+from collections import defaultdict
+
+from autotune.energy import estimate as energy
+from autotune.kernels.algorithm import Schedule
+from autotune.learning.samples import usual_drift
+from autotune.predict.candidates import Candidate
+from autotune.problem import Trial
+
+_STALE_REFERENCE = 1.25  # times the best
+
+
+class Record:
+    def __init__(self) -> None:
+        self.faulty: set[Schedule] = set()  # at any thread count
+        self._timed: dict[int, list[tuple[Candidate, Trial]]] = defaultdict(list)
+        self._drifts: dict[int, float] = {}
+
+    def add(self, candidate: Candidate, trial: Trial) -> None:
+        if trial.status == "ok":
+            self._timed[trial.config.threads].append((candidate, trial))
+            self._drifts.pop(trial.config.threads, None)
+        else:
+            self.faulty.add(candidate.schedule)
+
+    def time_ms(self, trial: Trial) -> float:
+        """Comparable with the problem's other trials, and with other problems'."""
+        threads = trial.config.threads
+        if threads not in self._drifts:
+            self._drifts[threads] = usual_drift(each for _, each in self._timed[threads])
+        return trial.steady_time_ms * self._drifts[threads]
+
+    def watts(self, threads: int) -> float:
+        """For a candidate that has not been timed."""
+        rows = self._timed[threads]
+        return rows[-1][1].watts if rows else energy.watts(threads)
+
+    def reference(self, threads: int) -> tuple[Candidate, Trial] | None:
+        """What to time new candidates beside. It is the same as last time, unless that has fallen far behind.
+
+        Taking the best so far would take the luckiest, and shift every later row by its luck.
+        """
+        rows = [row for row in self._timed[threads] if row[0].schedule not in self.faulty]
+        if not rows:
+            return None
+        best = min(rows, key=lambda row: row[1].steady_time_ms)
+        usual_ms = rows[-1][1].reference_usual_ms or best[1].steady_time_ms
+        last = min(rows, key=lambda row: abs(math.log(row[1].steady_time_ms / usual_ms)))
+        return last if last[1].steady_time_ms < _STALE_REFERENCE * best[1].steady_time_ms else best

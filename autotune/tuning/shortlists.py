@@ -1,0 +1,98 @@
+"""The few options that each contest of a live race gets: the cost model's favourites, once they pass the check."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.engine.team import Team
+from autotune.errors import AutotuneError, warn
+from autotune.jit.cache import CodeCache
+from autotune.jit.library import Library
+from autotune.kernels.registry import schedule
+from autotune.predict.defaults import shortlist
+from autotune.predict.hardware import Hardware
+from autotune.problem import Config, Lineup, Problem, Unit
+from autotune.tuning.contests import Contest, Entry, rivals
+from autotune.tuning.fixture import Fixture
+
+_CLOSE = 0.2  # a rival is predicted within this of the favourite, as a logarithm
+_SHARE_RACED = 0.95  # of the time. The contests that make up the rest are not worth their rivals' compiling
+
+
+class Option(NamedTuple):
+    entry: Entry
+    times_ms: list[float]  # predicted, for each of the entry's units
+
+
+class Shortlists:
+    def __init__(
+        self, layers: Sequence[tuple[str, Problem]], threads: int, hardware: Hardware, cache: CodeCache, team: Team
+    ) -> None:
+        self._problems, self._cache, self._team = [problem for _, problem in layers], cache, team
+        self._pool = functools.cache(lambda problem: shortlist(problem, threads, hardware))
+        self._checked: dict[tuple[Problem, Config], bool] = {}
+
+    def options(self, contests: Sequence[Contest], start: Lineup, most: int) -> list[list[Option]]:
+        """For each contest, beginning with its part of `start`."""
+        firsts = [self._option(contest.entry(start)) for contest in contests]
+        times = np.array([sum(option.times_ms) for option in firsts])
+        found = []
+        for contest, first, time_ms in zip(contests, firsts, times, strict=True):
+            count = most if times[times > time_ms].sum() < _SHARE_RACED * times.sum() else 1
+            fixtures: dict[Problem, Fixture] = {}
+            sound: dict[Entry, Option] = {}
+            for entry in (first.entry, *self._rivals(contest, time_ms)):
+                if len(sound) < count and all(self._passes(unit, config, fixtures) for unit, config in entry):
+                    sound[entry] = self._option(entry)
+            plain = contest.apart([Config("direct", (), 1)] * len(contest.members))
+            if not sound and all(self._passes(unit, config, fixtures) for unit, config in plain):
+                sound[plain] = self._option(plain)
+            if not sound:
+                raise AutotuneError(f"no candidate for {contest.joined.shape_text} gives right results on this CPU")
+            found.append(list(sound.values()))
+        return found
+
+    def _rivals(self, contest: Contest, first_ms: float) -> Iterator[Entry]:
+        """A chain's two ways to run alternate."""
+        members = [self._favourites(member) for member in contest.members]
+        apart = [
+            contest.apart([each[place % len(each)] for each in members]) for place in range(max(map(len, members)))
+        ]
+        fused = [contest.fused(config) for config in self._favourites(contest.joined)] if len(members) > 1 else []
+        for pair in itertools.zip_longest(fused, apart):
+            yield from (e for e in pair if e and sum(self._option(e).times_ms) < first_ms * np.exp(2 * _CLOSE))
+
+    def _favourites(self, problem: Problem) -> list[Config]:
+        pool = self._pool(problem)
+        if not pool.candidates:
+            return []
+        scores = pool.prediction.mean
+        close = [pool.candidates[place] for place in scores.argsort() if scores[place] < scores.min() + _CLOSE]
+        return [candidate.config for candidate in rivals(close)[:8]]
+
+    def _option(self, entry: Entry) -> Option:
+        times = []
+        for unit, config in entry:
+            pool = self._pool(self._problem(unit))
+            place = pool.add(config)
+            times.append(float(np.exp(pool.prediction.mean[place])))
+        return Option(entry, times)
+
+    def _problem(self, unit: Unit) -> Problem:
+        return Problem.joining([self._problems[index] for index in unit])
+
+    def _passes(self, unit: Unit, config: Config, fixtures: dict[Problem, Fixture]) -> bool:
+        """The same check as the tuner's, against the float64 reference."""
+        problem = self._problem(unit)
+        if (problem, config) not in self._checked:
+            fixture = fixtures[problem] = fixtures.get(problem) or Fixture(problem)
+            settled = schedule(problem.chain, config, self._cache.target)
+            steps = settled.steps(fixture.layers)
+            library = Library([step.kernel for step in steps], self._cache)
+            if fault := fixture.fault(settled.packings, steps, config.threads, library, self._team):
+                warn(f"{config.algorithm} with {config.params} is left out for {problem.shape_text}, as {fault}")
+            self._checked[problem, config] = not fault
+        return self._checked[problem, config]

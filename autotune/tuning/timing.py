@@ -1,0 +1,31 @@
+"""A program's parts, timed over several runs."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.engine.program import Part
+from autotune.predict.estimate import Column
+from autotune.problem import Lineup, Unit
+
+
+@dataclass(frozen=True, eq=False)
+class Timing:
+    lineup: Lineup
+    parts: Sequence[Part]
+    threads: int  # the most that any part used
+    parts_ms: NDArray[np.float64]  # [round][part]
+
+    @property
+    def totals_ms(self) -> Column:
+        return np.asarray(self.parts_ms.sum(axis=1))
+
+    @property
+    def total_ms(self) -> float:
+        return float(np.median(self.totals_ms))
+
+    def of(self, units: Collection[Unit]) -> Column:
+        """Their time together in each round."""
+        return np.asarray(self.parts_ms[:, [part.unit in units for part in self.parts]].sum(axis=1) + 1e-9)

@@ -1,0 +1,81 @@
+"""Measure every candidate of ten shapes that the shipped model has not seen, for `benchmarks.replay`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from autotune.engine import limits, system
+from autotune.engine.team import Team
+from autotune.jit.cache import CodeCache
+from autotune.jit.target import host_target
+from autotune.predict.candidates import Candidate
+from autotune.predict.hardware import Hardware
+from autotune.predict.model_file import shipped_model
+from autotune.predict.pool import Pool
+from autotune.predict.space import Space, own_config
+from autotune.problem import Activation, Problem, Trial, parse_chain
+from autotune.tuning.bench import Bench
+from autotune.tuning.workers import Workers
+from models import archive
+
+ARCHIVE = Path(__file__).parent / "exhaustive.json.xz"
+# From DenseNet, EfficientNet, Inception, ShuffleNet and ResNeXt.
+_SHAPES: tuple[tuple[str, bool, Activation], ...] = (
+    ("1x128x28x28->32 k3x3 p1", False, "clamp"),
+    ("1x128x14x14->32 k3x3 p1", False, "clamp"),
+    ("1x416x28x28->128 k1x1", False, "clamp"),
+    ("1x672x14x14->112 k1x1", True, "clamp"),
+    ("1x672x14x14->672 k5x5 p2 g672", False, "transcendental"),
+    ("1x24x56x56->144 k1x1 | 1x144x56x56->144 k5x5 s2 p2 g144", False, "transcendental"),
+    ("1x160x17x17->160 k1x7 p0,3,0,3", False, "clamp"),
+    ("1x96x35x35->96 k3x3 s2", False, "clamp"),
+    ("1x116x14x14->116 k1x1", False, "clamp"),
+    ("1x256x28x28->256 k3x3 p1 g32", False, "clamp"),
+)
+_HEAT, _REPEATS = 12, 4
+
+
+def exhaust(pool: Pool, bench: Bench, random: np.random.Generator) -> list[Trial]:
+    """In random order, so that the machine's moods favour nothing that a model might pick."""
+    problem, space, references = pool.problem, pool.space, {}
+    for threads in space.thread_counts:
+        names = space.algorithms_for(problem)
+        own = pool.add_all(own_config(problem, name, threads, space.target) for name in names)
+        timed = bench.measure([pool.candidates[place] for place in own], None)
+        references[threads] = min(timed, key=lambda row: row[1].steady_time_ms)
+        for name in names:
+            pool.family(name, threads)
+    bench.prepare(pool.candidates)
+
+    def time_all(candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Trial]]:
+        heats = []
+        for threads in space.thread_counts:
+            ours = [
+                candidates[i] for i in random.permutation(len(candidates)) if candidates[i].config.threads == threads
+            ]
+            heats += [ours[start : start + _HEAT] for start in range(0, len(ours), _HEAT)]
+        for heat in (heats[index] for index in random.permutation(len(heats))):
+            yield from bench.measure(heat, references[heat[0].config.threads])
+
+    rows = list(time_all(pool.candidates))
+    best = sorted(rows, key=lambda row: row[1].steady_time_ms)[: max(40, len(rows) // 8)]
+    return [trial for _, trial in (*rows, *(row for _ in range(_REPEATS) for row in time_all([c for c, _ in best])))]
+
+
+def main() -> None:
+    target, random, trials = host_target(), np.random.default_rng(0), []
+    machine, space = system.this_machine(target), Space.load(target, 2)
+    workers, hardware = Workers(CodeCache(target), machine.cores), Hardware.of(machine, target)
+    team = Team(workers.cache)
+    with threadpool_limits(1):
+        for text, residual, activation in tqdm(_SHAPES, unit="shape"):
+            pool = Pool(Problem(parse_chain(text), residual, activation), space, hardware, shipped_model())
+            trials += exhaust(pool, Bench(workers, team, 2**24, 0), random)
+    archive.save(archive.Archive(machine, limits.measure(machine, team, workers.cache), trials), ARCHIVE)
+
+
+if __name__ == "__main__":
+    main()

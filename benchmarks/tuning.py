@@ -1,0 +1,89 @@
+"""Race quick plans against one from a ten-minute search. Each is made from an empty database and code cache."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import autotune
+from autotune.graph.model import load_model
+from autotune.report.tables import render
+from autotune.tuning.margins import Margin
+
+# The last is the yardstick. A plain budget would let it stop early.
+_PLANS = {"--budget 0": "budget0", "--budget 30": "budget30", "--exhaustive --budget 600": "budget600"}
+
+
+def _tune(model: str, threads: int, flags: str, plan: Path) -> float:
+    """Seconds from the command's start to its exit."""
+    plan.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "autotune", "tune", model, "--threads", str(threads), "-o", str(plan)]
+    with tempfile.TemporaryDirectory() as home, plan.with_suffix(".log").open("w") as log:
+        start = time.perf_counter()
+        subprocess.check_call(command + flags.split(), env=os.environ | {"AUTOTUNE_HOME": home}, stdout=log, stderr=log)
+        return time.perf_counter() - start
+
+
+def _live(model: str, threads: int, feed: Mapping[str, np.ndarray]) -> tuple[autotune.Session, float, int]:
+    """The settled Session, the seconds to its first answer, and its runs."""
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, AUTOTUNE_HOME=home):
+        start, session = time.perf_counter(), autotune.Session(model, threads=threads, best_of=True)
+        session.run(None, feed)
+        seconds, runs = time.perf_counter() - start, 1
+        while not session.settled:
+            session.run(None, feed)
+            runs += 1
+    return session, seconds, runs
+
+
+def _race(sessions: list[autotune.Session], feed: Mapping[str, np.ndarray], rounds: int) -> np.ndarray:
+    """`[session][round]`, in ms. An untimed run warms the caches again before each."""
+    times, random = np.zeros((len(sessions), rounds)), np.random.default_rng(0)
+    for number in range(rounds):
+        for index in random.permutation(len(sessions)):
+            sessions[index].run(None, feed)
+            start = time.perf_counter()
+            sessions[index].run(None, feed)
+            times[index, number] = 1e3 * (time.perf_counter() - start)
+    return times
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    arguments.add_argument("models", nargs="+", help="ONNX files that the shipped model was not trained on")
+    arguments.add_argument("--threads", type=int, default=2)
+    arguments.add_argument("--rounds", type=int, default=300)
+    arguments.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="keeps the ten-minute plans")
+    options, rows = arguments.parse_args(), []
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for model in options.models:
+        ports = load_model(model).inputs
+        feed = {p.name: np.random.default_rng(0).standard_normal(p.default_shape() or (), np.float32) for p in ports}
+        plans = {flags: options.folder / f"{Path(model).stem}-{name}.plan.json" for flags, name in _PLANS.items()}
+        seconds = {
+            flags: _tune(model, options.threads, flags, plan)
+            for flags, plan in plans.items()
+            if "600" not in flags or not plan.exists()
+        }
+        live, first_answer, runs = _live(model, options.threads, feed)
+        seconds[f"best_of, settled after {runs} runs"] = first_answer
+        sessions = {"no plan": autotune.Session(model, threads=options.threads), list(seconds)[-1]: live}
+        sessions |= {flags: autotune.Session(model, plan) for flags, plan in plans.items()}
+        times = _race(list(sessions.values()), feed, options.rounds)
+        for name, ours in zip(sessions, times, strict=True):
+            slower = (round(100 * figure, 1) for figure in Margin.of(np.log(ours), np.log(times[-1]))[:3])
+            took = round(seconds[name], 1) if name in seconds else None
+            rows.append([Path(model).stem, name, took, round(float(np.median(ours)), 2), *slower])
+    print(f"Against the ten-minute plan: the median paired ratio of {options.rounds} rounds, and its 95% interval\n")
+    print(render(["network", "plan", "seconds", "ms", "% slower", "low", "high"], rows, "table"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""One machine's measurements as a small file that can be kept in the repository: JSON, compressed with xz."""
+
+import json
+import lzma
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.energy import estimate as energy
+from autotune.machine import Limits, Machine
+from autotune.problem import Config, Problem, Trial, parse_chain
+
+
+@dataclass(frozen=True)
+class Archive:
+    machine: Machine
+    limits: Limits
+    trials: list[Trial]  # only those that ran right, in the order they were measured
+
+
+def save(archive: Archive, path: Path) -> None:
+    problems: dict[Problem, list[list[Any]]] = {}
+    for trial in archive.trials:
+        figures = (float(f"{figure:.4g}") for figure in (trial.steady_time_ms, trial.drift))
+        config = trial.config
+        row = [config.algorithm, config.params, config.threads, trial.generator, *figures, trial.samples]
+        problems.setdefault(trial.problem, []).append(row)
+    document = {
+        "machine": asdict(archive.machine),
+        "limits": asdict(archive.limits),
+        "columns": ["algorithm", "params", "threads", "generator", "steady_time_ms", "drift", "samples"],
+        "problems": [[p.shape_text, p.residual, p.activation, rows] for p, rows in problems.items()],
+    }
+    path.write_bytes(lzma.compress(json.dumps(document).encode(), preset=9))
+
+
+def load(path: Path) -> Archive:
+    document, trials = json.loads(lzma.decompress(path.read_bytes())), []
+    for text, residual, activation, rows in document["problems"]:
+        problem = Problem(parse_chain(text), residual, activation)
+        for algorithm, params, threads, generator, steady_ms, drift, samples in rows:
+            time_ms = steady_ms * drift
+            figures = time_ms, None, samples, drift, 1.0, energy.energy_mj(time_ms, threads), energy.SOURCE
+            trials.append(Trial(problem, Config.of(algorithm, params, threads), generator, "ok", "", *figures))
+    machine = Machine(**document["machine"] | {"features": tuple(document["machine"]["features"])})
+    return Archive(machine, Limits(**document["limits"]), trials)

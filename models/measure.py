@@ -1,0 +1,118 @@
+"""Measure the training shapes on this machine, and add the rows to its archive in `measurements/`.
+
+The current model says where to look closely, and random picks show it where it is wrong.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from autotune.engine import limits, system
+from autotune.engine.team import Team
+from autotune.jit.cache import CodeCache
+from autotune.jit.target import host_target
+from autotune.learning.samples import is_current
+from autotune.predict.candidates import Candidate
+from autotune.predict.hardware import Hardware
+from autotune.predict.model import cpu_label
+from autotune.predict.model_file import shipped_model
+from autotune.predict.pool import Pool
+from autotune.predict.space import Space
+from autotune.problem import Problem, Trial
+from autotune.tuning.bench import Bench
+from autotune.tuning.record import Record
+from autotune.tuning.workers import Workers
+from models import archive
+from models.shapes import NETWORKS, made_up, network_layers
+
+_HEAT = 12
+_COLD_FLOATS = 2**24  # the weights of a network of middling size
+
+
+def survey(pool: Pool, bench: Bench, earlier: Sequence[Trial], random: np.random.Generator) -> Iterator[Trial]:
+    """At each thread count: hopeful candidates, random ones if the problem is new, and then the best once more."""
+    record, times, space = Record(), dict[int, list[float]](), pool.space
+    families = {
+        threads: [pool.family(name, threads) for name in space.algorithms_for(pool.problem)]
+        for threads in dict.fromkeys((space.thread_counts[-1], 1))
+    }
+
+    def note(candidate: Candidate, trial: Trial) -> None:
+        if trial.status != "ok":
+            raise SystemExit(f"{trial.config} failed on {trial.problem.shape_text}: {trial.detail}")
+        record.add(candidate, trial)
+        times.setdefault(pool.add_all([candidate.config])[0], []).append(trial.steady_time_ms)
+
+    def hopeful(threads: int) -> list[int]:
+        scores = pool.prediction.mean + pool.prediction.doubt * random.standard_normal(len(pool.candidates)) / 2
+        left = [sorted((p for p in family if p not in times), key=scores.__getitem__) for family in families[threads]]
+        rest = sorted((place for family in left for place in family[1:]), key=scores.__getitem__)
+        return [*(family[0] for family in left if family), *rest][:_HEAT]
+
+    def anything(threads: int) -> list[int]:
+        draws = (int(random.choice(family)) for family in families[threads] * _HEAT if family)
+        return list(dict.fromkeys(place for place in draws if place not in times))[:_HEAT]
+
+    def best(threads: int) -> list[int]:
+        ours = (place for place in times if pool.candidates[place].config.threads == threads)
+        return sorted(ours, key=lambda place: float(np.median(times[place])))[:_HEAT]
+
+    for trial in earlier:
+        if (place := pool.add(trial.config)) is not None:
+            note(pool.candidates[place], trial)
+    for stage in (hopeful, best) if earlier else (hopeful, anything, hopeful, best):
+        heats = {threads: [pool.candidates[place] for place in stage(threads)] for threads in families}
+        bench.prepare([candidate for heat in heats.values() for candidate in heat])
+        for threads, heat in heats.items():
+            for candidate, trial in bench.measure(heat, record.reference(threads)) if heat else ():
+                note(candidate, trial)
+                yield trial
+
+
+def workload(networks: Sequence[str], count: int) -> dict[Problem, int]:
+    """Each problem, with how many floats of weights keep its own cold."""
+    found: dict[Problem, int] = {}
+    for layers, chains in map(network_layers, networks):
+        for problem in (*(problem for _, problem in layers), *chains):
+            found.setdefault(problem, sum(each.shape.weight_count for _, each in layers) * 3 // 2)
+    return dict.fromkeys(made_up(count), _COLD_FLOATS) | found
+
+
+def main() -> None:
+    arguments = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    arguments.add_argument("--networks", nargs="*", default=NETWORKS)
+    arguments.add_argument("--made-up", type=int, default=380, help="how many seeded shapes")
+    options, target = arguments.parse_args(), host_target()
+    machine, space = system.this_machine(target), Space.load(target, system.default_threads())
+    workers, hardware, random = (
+        Workers(CodeCache(target), machine.cores),
+        Hardware.of(machine, target),
+        np.random.default_rng(),
+    )
+    team, path = (
+        Team(workers.cache),
+        Path(__file__).parent / "measurements" / f"{cpu_label(hardware).replace(' ', '-')}.json.xz",
+    )
+    measured, trials = limits.measure(machine, team, workers.cache), list[Trial]()
+    if path.exists():
+        if (old := archive.load(path)).machine != machine:
+            raise SystemExit(f"{path} is from another machine with this CPU: rename it")
+        measured, trials = measured.best_of(old.limits), [trial for trial in old.trials if is_current(machine, trial)]
+    try:
+        with threadpool_limits(1):
+            for problem, cold in tqdm(workload(options.networks, options.made_up).items(), unit="shape", mininterval=5):
+                pool, earlier = (
+                    Pool(problem, space, hardware, shipped_model()),
+                    [t for t in trials if t.problem == problem],
+                )
+                trials += list(survey(pool, Bench(workers, team, cold, 0), earlier, random))
+    finally:
+        archive.save(archive.Archive(machine, measured, trials), path)
+
+
+if __name__ == "__main__":
+    main()
