@@ -15,6 +15,7 @@ from autotune.tuning.live import LiveRace, Standing
 
 # A race holds four programs until its size has run often enough, and a server may see each size only once.
 _MOST_RACES, _MOST_SIZES = 2, 8
+_PATIENCE = 200  # calls
 
 Shapes = Mapping[str, Shape | None]
 _Key = tuple[tuple[str, Shape | None], ...]
@@ -24,20 +25,29 @@ class BestOf:
     def __init__(self, deployment: Deployment, cache_folder: Path) -> None:
         self._deployment, self._cache_folder = deployment, cache_folder
         self._sizes: dict[_Key, LiveRace | Standing] = {}
+        self._calls = 0
+        self._last_calls: dict[_Key, int] = {}  # of each race
+        self._latest: _Key | None = None
 
     @property
     def is_settled(self) -> bool:
-        return bool(self._sizes) and not self._races()
+        """For the size that was asked for last."""
+        return self._latest is not None and not isinstance(self._sizes.get(self._latest), LiveRace)
 
     def race(self, shapes: Shapes, team: Team) -> LiveRace | None:
         """The one that serves this size, begun now if there is room for it."""
-        key, deployment = _key(shapes), self._deployment
-        if key not in self._sizes and len(self._sizes) < _MOST_SIZES and self._races() < _MOST_RACES:
-            hardware = Hardware.of(deployment.machine, deployment.target)
-            cache = CodeCache(deployment.target, self._cache_folder)
+        self._latest, self._calls = (key := _key(shapes)), self._calls + 1
+        if key not in self._sizes and self._make_room():
+            deployment = self._deployment
+            hardware, cache = (
+                Hardware.of(deployment.machine, deployment.target),
+                CodeCache(deployment.target, self._cache_folder),
+            )
             self._sizes[key] = LiveRace(*deployment.choices(shapes), deployment.threads, hardware, cache, team)
-        found = self._sizes.get(key)
-        return found if isinstance(found, LiveRace) else None
+        if isinstance(found := self._sizes.get(key), LiveRace):
+            self._last_calls[key] = self._calls
+            return found
+        return None
 
     def settle(self, shapes: Shapes) -> None:
         self._sizes[_key(shapes)] = _standing(self._sizes[_key(shapes)])
@@ -47,16 +57,30 @@ class BestOf:
         return found.lineup if isinstance(found, Standing) else None
 
     def plan(self) -> Plan:
-        standings, deployment = list(map(_standing, self._sizes.values())), self._deployment
-        layers, sizes = joined([each.layers for each in standings]), tuple(each.size for each in standings)
-        return Plan(deployment.machine, layers, deployment.model.label, "time", deployment.threads, sizes)
+        """It keeps what the Session's own plan has for sizes that were not raced."""
+        deployment = self._deployment
+        parts = [(each.size, each.layers) for each in map(_standing, self._sizes.values())]
+        if (old := deployment.plan) and old.sizes and not deployment.machine.cpu_differences(old.machine):
+            count, rest = divmod(len(old.layers), len(old.sizes))
+            raced = [size.inputs for size, _ in parts]
+            kept = ((size, list(old.layers[n * count : (n + 1) * count])) for n, size in enumerate(old.sizes))
+            parts += [part for part in kept if part[0].inputs not in raced and not rest]
+        layers, sizes = joined([layers for _, layers in parts]), tuple(size for size, _ in parts)
+        return Plan(
+            deployment.machine, layers, deployment.model.label, "time", deployment.threads, sizes, cpus=deployment.cpus
+        )
 
     def close(self) -> None:
         """Free the programs, and keep what they have shown."""
         self._sizes = {key: _standing(found) for key, found in self._sizes.items()}
 
-    def _races(self) -> int:
-        return sum(isinstance(found, LiveRace) for found in self._sizes.values())
+    def _make_room(self) -> bool:
+        """A race gives way if its size has never come, or has not come for long."""
+        races = {key: found for key, found in self._sizes.items() if isinstance(found, LiveRace)}
+        for key, race in races.items():
+            if not race.runs or self._calls - self._last_calls[key] > _PATIENCE:
+                del self._sizes[key], self._last_calls[key]
+        return len(self._sizes) < _MOST_SIZES and len(races.keys() & self._sizes.keys()) < _MOST_RACES
 
 
 def _key(shapes: Shapes) -> _Key:

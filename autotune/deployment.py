@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from autotune import folders
+from autotune import folders, sysfs
 from autotune.engine import system
+from autotune.engine.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 from autotune.engine.blueprint import Blueprint
 from autotune.engine.team import runner_routines
 from autotune.errors import AutotuneError, warn
@@ -24,13 +25,24 @@ from autotune.problem import Lineup, checked_threads
 
 class Deployment:
     def __init__(
-        self, model: ModelLike, plan: Plan | StrPath | None, threads: int | None, weights: StrPath | None
+        self,
+        model: ModelLike,
+        plan: Plan | StrPath | None,
+        threads: int | None,
+        weights: StrPath | None,
+        cpus: CpuList | None = None,
     ) -> None:
         self.plan = plan = plan_from(plan, "plan")
         self.target = host_target()
-        self.machine = machine = system.this_machine(self.target)
-        is_foreign = plan and machine.cpu_differences(plan.machine)
-        self.threads = _thread_limit(None if is_foreign else plan, threads, machine.cores)
+        ours = None if plan is None or system.this_machine(self.target).cpu_differences(plan.machine) else plan
+        self.cpus = _planned_cpus(ours) if cpus is None else checked_cpus(cpus)
+        with pinned(self.cpus):
+            self.machine = machine = system.this_machine(self.target)
+            self.threads = _thread_limit(ours, threads, machine.cores)
+        if ours and ours.machine.core_type and machine.core_type != ours.machine.core_type:
+            here = repr(machine.core_type) if machine.core_type else "others"
+            warn(f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus")
+        self._naps = ours is not None and ours.objective != "time"
         self.model = load_model(model, weights)
         self._chooser = Chooser(plan, self.threads, self.target, machine)
 
@@ -52,7 +64,7 @@ class Deployment:
 
     def blueprint(self, shapes: Mapping[str, Shape | None], lineup: Lineup | None = None) -> Blueprint:
         graph, lineup = self.choices(shapes) if lineup is None else (lower(self.model, shapes), lineup)
-        return Blueprint(graph, lineup, self.threads, self.target)
+        return Blueprint(graph, lineup, self.threads, self.target, self._naps)
 
     def compile(self, home: Path, batch_size: int | None, sizes: Sequence[InputSize]) -> int:
         """Write all the code for these sizes, or else the expected ones, under `home`. Gives the number of routines."""
@@ -68,6 +80,17 @@ class Deployment:
                 f"{describe(home, 'folder')} cannot be written ({error.strerror}): choose another"
             ) from None
         return len(routines)
+
+
+def _planned_cpus(plan: Plan | None) -> tuple[int, ...] | None:
+    """A plan never widens the caller's own affinity."""
+    if plan is None or plan.cpus is None:
+        return None
+    usable = allowed_cpus().intersection(plan.cpus)
+    if len(usable) < len(set(plan.cpus)):
+        way = f"using {sysfs.cpus_text(usable)}" if usable else "not pinning it"
+        warn(f"the plan is for processors {sysfs.cpus_text(plan.cpus)}, which this process may not all use: {way}")
+    return tuple(sorted(usable)) or None
 
 
 def _thread_limit(plan: Plan | None, threads: int | None, cores: int) -> int:

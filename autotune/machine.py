@@ -17,6 +17,9 @@ class Machine:
     l2_kb: int
     l3_kb: int
     cores: int  # usable by this process
+    core_type: str = ""  # of those, where the machine has several kinds
+    frequency_mhz: int = 0  # if it is held
+    power_mode: str = ""  # anything else that limits the clock or the power
 
     @property
     def fingerprint(self) -> str:

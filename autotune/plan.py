@@ -12,6 +12,7 @@ from autotune.machine import Machine
 from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params
 
 _FORMAT_VERSION = 1
+_CONDITIONS = "core_type", "frequency_mhz", "power_mode"  # of the machine, saved only where there are any
 _MARGINS = "margin", "margin_low", "margin_high"
 
 TimeSource = Literal["measured", "predicted"]
@@ -65,19 +66,29 @@ class Plan:
     objective: str = "time"
     threads: int = 1  # the most that a layer was allowed
     sizes: tuple[TunedSize, ...] = ()
+    max_latency_ms: float | None = None  # the deadline that it was tuned to meet
+    cpus: tuple[int, ...] | None = None  # the processors that it was pinned to
 
     def save(self, path: StrPath) -> None:
         """Write the plan as JSON, with figures rounded to 4 significant digits. A failure keeps the old file."""
-        text = dumps(_plan_document(self)) + "\n"
+        text = plan_text(self)
         # A good file must never give way to one that does not load.
-        _read_plan(Fields.parse(text, f"{describe(path, 'plan')} was not saved"))
+        parse_plan(text, f"{describe(path, 'plan')} was not saved")
         # A name from a file system can hold lone surrogates, which this turns into JSON's own escapes.
         write_atomically(path, text.encode(errors="backslashreplace"), "plan")
 
     @staticmethod
     def load(path: StrPath) -> "Plan":
         """Read a plan that this or any earlier version saved."""
-        return _read_plan(Fields.parse(read_text(path, "plan"), describe(path, "plan")))
+        return parse_plan(read_text(path, "plan"), describe(path, "plan"))
+
+
+def plan_text(plan: Plan) -> str:
+    return dumps(_plan_document(plan)) + "\n"
+
+
+def parse_plan(text: str, place: str) -> Plan:
+    return _read_plan(Fields.parse(text, place))
 
 
 def plan_from(given: "Plan | StrPath | None", argument: str) -> Plan | None:
@@ -89,12 +100,14 @@ def plan_from(given: "Plan | StrPath | None", argument: str) -> Plan | None:
 
 
 def _plan_document(plan: Plan) -> dict[str, object]:
+    extras = {"max_latency_ms": plan.max_latency_ms, "cpus": plan.cpus}
     return {
         "format_version": _FORMAT_VERSION,
         "model": plan.model,
         "objective": plan.objective,
         "threads": plan.threads,
-        "machine": asdict(plan.machine),
+        **{key: value for key, value in extras.items() if value is not None},
+        "machine": {key: value for key, value in asdict(plan.machine).items() if value or key not in _CONDITIONS},
         "sizes": [_size_document(size) for size in plan.sizes],
         "layers": [_layer_document(layer) for layer in plan.layers],
     }
@@ -151,6 +164,8 @@ def _read_plan(plan: Fields) -> Plan:
         objective=plan.optional(plan.text, "objective") or "time",
         threads=plan.optional(plan.integer, "threads", 1, MAX_THREADS) or most_threads,
         sizes=tuple(map(_read_size, plan.optional(plan.records, "sizes", "size") or ())),
+        max_latency_ms=plan.optional(plan.number, "max_latency_ms"),
+        cpus=plan.optional(plan.items, "cpus", "processors' numbers", lambda cpu: is_integer(cpu, 0, 2**16)) or None,
     )
 
 
@@ -164,6 +179,9 @@ def _read_machine(machine: Fields) -> Machine:
         l2_kb=machine.integer("l2_kb", 0),
         l3_kb=machine.integer("l3_kb", 0),
         cores=machine.integer("cores", 1),
+        core_type=machine.optional(machine.text, "core_type") or "",
+        frequency_mhz=machine.optional(machine.integer, "frequency_mhz", 0) or 0,
+        power_mode=machine.optional(machine.text, "power_mode") or "",
     )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from numbers import Integral
 from typing import Literal, Self
 
@@ -12,6 +12,7 @@ from autotune.errors import AutotuneError
 MAX_TENSOR_FLOATS = 2**31 - 1
 MAX_THREADS = 1024
 DEFAULT_BUDGET_SECONDS = 60
+ESTIMATED = "estimated"  # the source of every energy figure that no meter gave
 
 Activation = Literal["clamp", "transcendental"]
 Params = Mapping[str, int | str]
@@ -215,6 +216,22 @@ def units(count: int, fused: Iterable[Unit]) -> list[Unit]:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """A meter's mean power while some work was repeated."""
+
+    source: str
+    rails: str
+    watts: float
+    idle_watts: float
+    window_s: float
+
+    @property
+    def meter(self) -> tuple[str, str]:
+        """Readings compare only if this is the same."""
+        return self.source, self.rails
+
+
+@dataclass(frozen=True)
 class Trial:
     """One candidate, checked and timed. Only a trial whose status is `ok` has figures.
 
@@ -235,6 +252,9 @@ class Trial:
     reference_usual_ms: float | None = None
     energy_mj: float | None = None
     energy_source: str | None = None
+    rails: str | None = None  # these three only with a meter
+    idle_watts: float | None = None
+    window_s: float | None = None
 
     @property
     def drift(self) -> float:
@@ -248,7 +268,15 @@ class Trial:
         return self.time_ms / self.drift
 
     @property
-    def watts(self) -> float:
-        assert self.time_ms
-        assert self.energy_mj
-        return self.energy_mj / self.time_ms
+    def reading(self) -> Reading | None:
+        if self.energy_source in (None, ESTIMATED) or not self.time_ms or not self.energy_mj:
+            return None
+        watts = self.energy_mj / self.time_ms
+        return Reading(str(self.energy_source), self.rails or "", watts, self.idle_watts or 0, self.window_s or 0)
+
+    def metered(self, reading: Reading | None) -> "Trial":
+        """With the reading in place of its estimate, if there is one."""
+        if reading is None or not self.time_ms:
+            return self
+        timed = replace(self, energy_mj=self.time_ms * reading.watts, energy_source=reading.source)
+        return replace(timed, rails=reading.rails, idle_watts=reading.idle_watts, window_s=reading.window_s)

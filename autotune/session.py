@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from autotune import folders
 from autotune.deployment import Deployment
+from autotune.engine.affinity import CpuList, pinned
 from autotune.engine.program import Program
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
@@ -43,8 +44,8 @@ class Session:
     `model` is an ONNX file's path, its bytes, a ModelProto or a built-in network's name. `plan` is a Plan or
     its file; without one, each layer gets sound defaults. `threads` is the most that a layer may use: by
     default the plan's count, or one for each usable core. `weights` is a file of trained weights for a
-    built-in network. With `best_of`, it tunes while it serves: see `plan` and `settled`. Calls from several
-    threads take turns.
+    built-in network. With `best_of`, it tunes while it serves: see `plan` and `settled`. `cpus` pins each run to
+    those processors, by default the plan's. Calls from several threads take turns.
     """
 
     def __init__(
@@ -55,8 +56,9 @@ class Session:
         *,
         weights: StrPath | None = None,
         best_of: bool = False,
+        cpus: CpuList | None = None,
     ) -> None:
-        self._deployment = Deployment(model, plan, threads, weights)
+        self._deployment = Deployment(model, plan, threads, weights, cpus)
         self._model, self._target = self._deployment.model, self._deployment.target
         self._weights = PackedWeights()
         self._programs: OrderedDict[tuple[tuple[str, Shape | None], ...], Program] = OrderedDict()
@@ -68,9 +70,10 @@ class Session:
         if best_of:
             self._best_of = import_module("autotune.best_of").BestOf(self._deployment, self._cache_folder)
         _SESSIONS.add(self)
-        for shapes in self._deployment.expected_shapes()[:1]:
-            if not (self._best_of and self._best_of.race(shapes, team)):
-                self._program(shapes)
+        with pinned(self._deployment.cpus):
+            for shapes in self._deployment.expected_shapes()[:1]:
+                if not (self._best_of and self._best_of.race(shapes, team)):
+                    self._program(shapes)
 
     @property
     def plan(self) -> Plan | None:
@@ -80,7 +83,7 @@ class Session:
 
     @property
     def settled(self) -> bool:
-        """False while `best_of` has layers that still take turns."""
+        """False while `best_of` has layers that still take turns, at the input size that was run last."""
         with self._lock:
             return not self._best_of or self._best_of.is_settled
 
@@ -96,13 +99,14 @@ class Session:
                 raise AutotuneError(f"the model has no output {name!r}: it gives {', '.join(map(repr, known))}")
         feed = self._model.checked(input_feed)
         shapes = {name: None if self._model.ports[name].dtype is None else value.shape for name, value in feed.items()}
-        with self._lock:
+        with self._lock, pinned(self._deployment.cpus):
             if self._team is None:
                 raise AutotuneError("this Session is closed: make a new one")
             race = self._best_of.race(shapes, self._team) if self._best_of else None
             outputs = (race or self._program(shapes)).run(feed, self._team)
             if self._best_of and race and race.is_over:
                 self._best_of.settle(shapes)
+                self._programs.pop(tuple(shapes.items()), None)  # from before there was room for its race
                 del race  # the losers' weights go before the winners' are packed
                 self._program(shapes)
         return [outputs[name] for name in output_names or known]

@@ -29,7 +29,7 @@ from autotune.tuning.contests import contests
 from autotune.tuning.objective import OBJECTIVES
 from autotune.tuning.proposals import Proposals
 from autotune.tuning.rounds import Rounds
-from autotune.tuning.search import Setting
+from autotune.tuning.setting import Setting
 from benchmarks.exhaust import ARCHIVE
 from models import archive
 
@@ -63,7 +63,7 @@ class Table:
         pass
 
     def measure(
-        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None
+        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None, finalists: bool = False
     ) -> Iterator[tuple[Candidate, Trial]]:
         for candidate in candidates:
             self._asked.append(self.gaps[candidate.key])

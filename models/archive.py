@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from autotune.energy import estimate as energy
+from autotune.energy.estimate import Estimate
 from autotune.machine import Limits, Machine
-from autotune.problem import Config, Problem, Trial, parse_chain
+from autotune.problem import ESTIMATED, Config, Problem, Trial, parse_chain
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def load(path: Path) -> Archive:
         problem = Problem(parse_chain(text), residual, activation)
         for algorithm, params, threads, generator, steady_ms, drift, samples in rows:
             time_ms = steady_ms * drift
-            figures = time_ms, None, samples, drift, 1.0, energy.energy_mj(time_ms, threads), energy.SOURCE
+            figures = time_ms, None, samples, drift, 1.0, time_ms * Estimate().watts(threads), ESTIMATED
             trials.append(Trial(problem, Config.of(algorithm, params, threads), generator, "ok", "", *figures))
     machine = Machine(**document["machine"] | {"features": tuple(document["machine"]["features"])})
     return Archive(machine, Limits(**document["limits"]), trials)

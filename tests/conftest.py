@@ -13,7 +13,24 @@ def private_home(tmp_path_factory):
     """Keeps the tests out of the user's database and code cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOTUNE_HOME", str(tmp_path_factory.mktemp("home")))
+        # And away from this machine's meters, which would change what they store and print.
+        patch.setenv("AUTOTUNE_SYSFS", str(without_meters(tmp_path_factory.mktemp("sys"))))
+        for name in "METER", "STATIC_WATTS", "CORE_WATTS":
+            patch.delenv(f"AUTOTUNE_{name}", raising=False)
         yield
+
+
+def without_meters(root):
+    for name in "devices", "fs":
+        (root / name).symlink_to(f"/sys/{name}")
+    return root
+
+
+@pytest.fixture
+def sysfs(tmp_path, monkeypatch):
+    """An empty one."""
+    monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path / "sys"))
+    return tmp_path / "sys"
 
 
 @pytest.fixture(autouse=True)

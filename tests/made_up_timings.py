@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 
-from autotune.energy import estimate as energy
+from autotune.energy.estimate import Estimate
 from autotune.jit.target import named_target
 from autotune.kernels.registry import ALGORITHMS
 from autotune.machine import Machine
@@ -34,7 +34,11 @@ def true_ms(candidate):
 
 def trial(candidate, time_ms=None):
     time_ms, config = time_ms or true_ms(candidate), candidate.config
-    figures = {"time_ms": time_ms, "energy_mj": energy.energy_mj(time_ms, config.threads), "energy_source": "estimated"}
+    figures = {
+        "time_ms": time_ms,
+        "energy_mj": time_ms * Estimate().watts(config.threads),
+        "energy_source": "estimated",
+    }
     return Trial(candidate.problem, config, ALGORITHMS[config.algorithm].version, "ok", samples=20, **figures)
 
 
@@ -53,6 +57,6 @@ class MadeUpBench:
     def prepare(self, candidates):
         pass
 
-    def measure(self, candidates, known):
+    def measure(self, candidates, known, finalists):
         self.measured += candidates
         return [(candidate, trial(candidate)) for candidate in candidates]

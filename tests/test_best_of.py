@@ -135,6 +135,23 @@ def test_each_size_has_its_own_race_and_few_run_at_once():
     serve(Session(model, session.plan), 1, model, sizes[2])
 
 
+def test_a_size_that_waited_for_its_race_runs_its_winners(served):
+    model = chain(("batch", 8, "height", "width"), ((16, 3),))
+    session, sizes = Session(model, threads=1, best_of=True), [(1, 8, side, side) for side in (6, 8, 10)]
+    for size, runs in zip([*sizes, sizes[0], sizes[2]], (1, 1, 1, RUNS, RUNS + 1), strict=True):
+        serve(session, runs, model, size)
+    assert served[-1] is session._best_of.winners({"x": sizes[2]})
+
+
+def test_it_settles_at_another_size_than_its_plan_s_and_keeps_that_one():
+    model = chain(("batch", 8, 12, 12), ((16, 3),))
+    session = Session(model, plan := autotune.tune(model, budget=0, threads=1), best_of=True)
+    with pytest.warns(AutotuneWarning, match="another size"):
+        serve(session, RUNS, model, (2, 8, 12, 12))
+    assert session.settled
+    assert (session.plan.sizes[1:], session.plan.layers[1:]) == (plan.sizes, plan.layers)
+
+
 def test_threads_may_share_it_and_its_plan_outlives_it():
     with Session(MODEL, threads=1, best_of=True) as session, ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: serve(session, 15), range(4)))

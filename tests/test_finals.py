@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from made_up_timings import problem
 
+from autotune.energy.estimate import Estimate
 from autotune.engine.program import Part
+from autotune.errors import AutotuneError
 from autotune.problem import Config
 from autotune.report.tuning import verdict_line
 from autotune.tuning.finals import Finals
@@ -16,6 +18,7 @@ from autotune.tuning.timing import Timing
 from autotune.tuning.workload import Section
 
 SECTION = Section([(name, problem(f"1x8x8x8->{width} k1x1")) for name, width in (("a", 8), ("b", 16))])
+WATTS = Estimate().watts
 
 
 def lineup(*times_ms, threads=1):
@@ -24,42 +27,54 @@ def lineup(*times_ms, threads=1):
 
 
 class Track:
-    """The machine drifts by a fifth from round to round, and each time has a noise of 3%."""
+    """The machine drifts widely from round to round, and each time has a noise of 3%."""
 
     random = np.random.default_rng(0)
 
     def build(self, lineup):
         pass
 
-    keep = build
+    keep, reading_seconds, thread_counts = build, 0, (1, 2)
+
+    def meter(self, timings, deadline, tick):
+        return timings
 
     def turn_seconds(self, seconds):
         return seconds
 
     def race(self, lineups, deadline, tick):
-        drift, timings = np.exp(self.random.normal(0, 0.2, (60, 1))), {}
+        drift, timings = np.exp(np.linspace(-0.3, 0.3, 60)[:, None]), {}
         for each in lineups:
             parts = [Part("", "Conv", "native", 0, unit) for unit in each]
             times = drift * [config.params["ms"] for config in each.values()] * self.random.normal(1, 0.03, (60, 2))
-            timings[tuple(each.items())] = Timing(each, parts, each[0,].threads, times)
+            threads = [config.threads for config in each.values()]
+            timings[tuple(each.items())] = Timing(
+                each, parts, max(threads), times, WATTS(np.average(threads, 0, times.mean(axis=0)))
+            )
         return list(timings.values())
 
 
 class Selection:
-    def __init__(self, finalists, forbidden):
-        self.finalists, self.forbidden = finalists, forbidden
+    def __init__(self, finalists, forbidden, objective):
+        self.finalists, self.forbidden, self.objective = finalists, forbidden, OBJECTIVES[objective]
 
     def lineup(self, section, place):
         return self.finalists[place % len(self.finalists)]
+
+    def ladder(self, section, thread_counts):
+        return [self.finalists[0], self.finalists[-1], self.finalists[0]]
+
+    def watts(self, section, entries):
+        return {entry: [WATTS(config.threads) for _, config in entry] for entry in entries}
 
     def allows(self, section, choices):
         return all(config.params["ms"] not in self.forbidden for _, config in choices)
 
 
-def prove(finalists, default, existing=None, objective="time", forbidden=()):
+def prove(finalists, default, existing=None, objective="time", forbidden=(), limit_ms=math.inf):
     track = Track()
     track.random = np.random.default_rng(0)
-    finals = Finals(SECTION, track, Selection(finalists, forbidden), OBJECTIVES[objective], lambda: None)
+    finals = Finals(SECTION, track, Selection(finalists, forbidden, objective), lambda: None, limit_ms)
     return finals.prove(track.race([default], 0, None)[0], existing, math.inf)
 
 
@@ -97,6 +112,18 @@ def test_what_is_not_allowed_is_timed_but_never_taken():
 def test_the_race_is_by_the_objective(objective, threads):
     proof = prove([lineup(100, 50)], lineup(150, 75), lineup(80, 40, threads=2), objective)
     assert proof.winner.threads == threads
+
+
+@pytest.mark.parametrize(("limit_ms", "threads"), [(160, [1, 1]), (145, [1, 2]), (135, [2, 1]), (123, [2, 2])])
+def test_a_deadline_buys_only_the_time_that_it_needs(limit_ms, threads):
+    frugal, fast = lineup(100, 50), lineup(80, 40, threads=2)
+    winner = prove([frugal, fast], fast, objective="energy", limit_ms=limit_ms).winner
+    assert [config.threads for config in winner.lineup.values()] == threads
+
+
+def test_a_deadline_that_nothing_meets_names_the_fastest_time():
+    with pytest.raises(AutotuneError, match=r"the fastest achievable takes 1(19|20|21)\.?\d* ms"):
+        prove([lineup(100, 50), lineup(80, 40, threads=2)], lineup(90, 45), objective="energy", limit_ms=100)
 
 
 def test_the_interval_holds_the_true_margin_19_times_in_20():

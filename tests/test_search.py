@@ -11,11 +11,12 @@ from made_up_timings import HARDWARE, SPACE, MadeUpBench, everything, problem, t
 from autotune.kernels.registry import ALGORITHMS
 from autotune.predict.model_file import shipped_model
 from autotune.store import Store
+from autotune.tuning.belief import Belief, Prior
 from autotune.tuning.contests import contests
 from autotune.tuning.objective import OBJECTIVES
 from autotune.tuning.record import Record
 from autotune.tuning.rounds import Rounds
-from autotune.tuning.search import Setting
+from autotune.tuning.setting import Setting
 from benchmarks import replay
 
 SETTING = Setting(SPACE, HARDWARE, shipped_model(), OBJECTIVES["time"], 0)
@@ -43,7 +44,7 @@ def test_it_finds_what_the_model_did_not_expect_and_then_stops(search):
     measured = search([FIRST])
     assert search.ended_early
     assert gap(measured[0]) > 0.3
-    assert gap(search.rounds.searches[FIRST].ranking()[0].candidate) < 0.03
+    assert gap(search.rounds.searches[FIRST].ranking(SETTING.objective)[0].candidate) < 0.03
     assert len({candidate.key for candidate in measured}) == len(measured) < len(everything(FIRST)) / 5
 
 
@@ -69,7 +70,7 @@ def test_a_similar_network_measures_only_its_new_shapes(search):
 def test_rows_of_other_shapes_refine_the_prediction(search, tmp_path):
     def predicted():
         with Store(tmp_path / "tuning.db") as store:
-            return Rounds(contests([THIRD], []), SETTING, store).searches[THIRD].ranking()[0]
+            return Rounds(contests([THIRD], []), SETTING, store).searches[THIRD].ranking(SETTING.objective)[0]
 
     assert gap(predicted().candidate) > 0.3
     search([FIRST, SECOND], 100, "never")
@@ -90,6 +91,15 @@ def test_an_exhaustive_search_measures_every_candidate_once(search):
     small = problem("1x32x6x6->32 k1x1")
     assert Counter(c.key for c in search([small], stop="exhausted")) == Counter(c.key for c in everything(small))
     assert search.ended_early
+
+
+def test_candidates_that_the_features_cannot_tell_apart():
+    random, places = np.random.default_rng(0), np.arange(200)
+    features = np.repeat(random.normal(0, 6, (4, 64)), 50, axis=0) + random.normal(0, 1e-3, (200, 64))
+    prior = Prior(np.zeros(200), np.full(200, 0.5), 0.1, features.astype(np.float32), places * 0, places * 0)
+    belief = Belief(prior, places[::2], np.zeros(100), np.full(100, 0.01))
+    picks, gain = belief.turn(0, np.zeros(200), places[1::2], 4, 0)
+    assert (len(set(picks)), 0 < gain < 1) == (4, True)
 
 
 def test_the_seed_fixes_the_search(search):

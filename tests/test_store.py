@@ -85,6 +85,7 @@ def test_the_measurements_view(path):
     found = dict(zip(columns, row, strict=True))
     assert re.fullmatch(r"\d{4}-\d\d-\d\dT[\d:.]+Z", found.pop("measured_at"))
     assert found == {
+        **dict.fromkeys(("rails", "idle_watts", "window_s")),
         "machine": MACHINE.fingerprint,
         "cpu": MACHINE.cpu,
         "shape": PROBLEM.shape_text,
@@ -128,7 +129,7 @@ def test_the_docs_list_every_column_and_their_queries_run(path):
     docs = (ROOT / "docs/database.md").read_text()
     for sql in re.findall(r"```sql\n(.*?)```", docs, re.S):
         assert len(query(path, sql)[1]) == 1
-    for view in ("measurements", "machines", "layers"):
+    for view in ("measurements", "machines", "layers", "sweeps"):
         assert all(f"`{column}`" in docs for column in query(path, f"SELECT * FROM {view}")[0])
 
 

@@ -6,6 +6,7 @@ from contextlib import closing
 from dataclasses import astuple, replace
 
 import pytest
+from handmade import Net
 from onnx import helper
 from small_models import chain, error, expected, image, model_of
 
@@ -119,8 +120,13 @@ def test_the_objective_picks_among_stored_rows(tune, tmp_path, monkeypatch, obje
             config = Config("direct", (), count)
             figures = {"time_ms": time_ms, "energy_mj": energy_mj, "energy_source": "estimated"}
             store.add(plan.machine, Trial(problem, config, ALGORITHMS["direct"].version, "ok", **figures))
-    plan = tune(space=None, budget=0, threads=4, objective=objective)
+    plan = tune(space=None, budget=0, threads=4, objective=objective, algorithms="direct")
     assert (plan.objective, plan.layers[0].threads) == (objective, threads)
+
+
+def test_a_few_poor_rows_do_not_hide_the_predictions(tune):
+    tune(algorithms="im2col", space='im2col = {tile = "1x1", rows = 0, panels = 0, split = "pixels"}')
+    assert {layer.time_source for layer in tune(space=None, budget=0).layers} == {"predicted"}
 
 
 def test_a_budget_of_zero_measures_nothing_and_says_so(tune, rows, monkeypatch):
@@ -142,7 +148,7 @@ def test_a_tiny_budget_gives_a_sound_plan_and_says_that_it_is_untuned(tune):
 
 
 def test_a_plan_that_is_the_default_shows_no_gain(tune, monkeypatch):
-    monkeypatch.setattr(rounds.Rounds, "run", lambda *_: None)
+    monkeypatch.setattr(rounds.Rounds, "run", lambda *_: True)
     plan = autotune.tune(MODEL, budget=0, threads=1)
     default = default_config(Problem((plan.layers[0].shape,)), 1, host_target(), plan.machine)
     monkeypatch.setattr(Selection, "lineup", lambda *_: {(0,): default, (1,): default})
@@ -244,6 +250,22 @@ def test_a_wrong_candidate_is_stored_and_neither_timed_chosen_nor_tried_again(tu
         assert found == [("im2col", "ok", 0, 0), ("winograd", "wrong_result", 1, 1)]
     with pytest.raises(AutotuneError, match=r"every candidate for 1x16x12x12->16 .* failed"):
         tune(algorithms="winograd")
+
+
+def test_an_algorithm_whose_favourite_fails_gets_another_try(tune, rows, monkeypatch):
+    faults, fault = ["it is wrong"], Fixture.fault
+    monkeypatch.setattr(Fixture, "fault", lambda *arguments: faults.pop() if faults else fault(*arguments))
+    tune(space=SPACE.replace("rows = 24", "rows = [24, 48]"), algorithms="im2col", budget=AMPLE)
+    assert rows("status") == [("wrong_result",), ("ok",)]
+
+
+def test_layers_run_apart_if_their_chain_always_fails(tune, monkeypatch):
+    fault, net = Fixture.fault, Net()
+    monkeypatch.setattr(Fixture, "fault", lambda self, *rest: "no" if len(self.layers) > 1 else fault(self, *rest))
+    model = net.model(net.conv(net.conv(net.input(1, 16, 8, 8), 16, 16, group=16), 16, 8, 1))
+    space = 'direct = {tile = "4x2", last_tile = "4x2", block = 4, panels = 0, pixels = 4, rows = 2, channels = 16}'
+    for _ in range(2):
+        assert [layer.group for layer in tune(model, space, algorithms="direct").layers] == [None, None]
 
 
 def test_a_default_that_is_known_to_be_wrong_is_not_fallen_back_on(tune, tmp_path, monkeypatch):

@@ -1,10 +1,15 @@
 """`autotune db`: questions to the database of measurements."""
 
+import re
+
 import click
 
 from autotune.cli import options
 
-_ANY_ESTIMATE = "SELECT 1 FROM measurements WHERE energy_source = 'estimated' LIMIT 1"
+_ANY_ESTIMATE = """
+    SELECT 1 FROM measurements WHERE energy_source = 'estimated'
+    UNION ALL SELECT 1 FROM sweeps WHERE energy_source = 'estimated' LIMIT 1
+"""
 
 
 @click.group()
@@ -22,7 +27,7 @@ def db() -> None:
 @options.database
 @options.format
 def sql(statement: str, database: str | None, format: str) -> None:
-    """Run one read-only SQLite QUERY on the views measurements, machines and layers.
+    """Run one read-only SQLite QUERY on the views measurements, machines, layers and sweeps.
 
     \b
     Examples:
@@ -38,7 +43,7 @@ def sql(statement: str, database: str | None, format: str) -> None:
     click.echo(render(columns, rows, format))
     if rows and _shows_unlabelled_energy(columns) and query(path, _ANY_ESTIMATE)[1]:
         click.echo(
-            "note: this database holds energy_mj figures that are estimated, not metered: "
+            "note: this database holds energy figures that are estimated, not metered: "
             "select energy_source to see which",
             err=True,
         )
@@ -47,4 +52,4 @@ def sql(statement: str, database: str | None, format: str) -> None:
 def _shows_unlabelled_energy(columns: list[str]) -> bool:
     # An expression's column is named by its text, such as `avg(energy_mj)`.
     names = [column.lower() for column in columns]
-    return any("energy_mj" in name for name in names) and "energy_source" not in names
+    return any(re.search("energy_mj|joules|(?<!idle_)watt", name) for name in names) and "energy_source" not in names

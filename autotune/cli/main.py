@@ -10,7 +10,9 @@ import click
 from autotune import __version__
 from autotune.cli.compile import compile
 from autotune.cli.db import db
+from autotune.cli.machine import machine
 from autotune.cli.model import model
+from autotune.cli.sweep import sweep
 from autotune.cli.tune import tune
 from autotune.errors import AutotuneError, AutotuneWarning, printable
 
@@ -31,6 +33,8 @@ autotune.add_command(tune)
 autotune.add_command(compile)
 autotune.add_command(db)
 autotune.add_command(model)
+autotune.add_command(sweep)
+autotune.add_command(machine)
 
 
 def main() -> NoReturn:

@@ -93,6 +93,7 @@ def evaluate(database: str | None, cost_model: str | None, seed: int, format: st
 @click.option("--top", type=click.IntRange(1), default=1, show_default=True, help="Candidates of each algorithm.")
 @options.batch_size
 @options.input_shapes
+@options.watts
 @options.database
 @options.cost_model
 @options.format
@@ -102,6 +103,8 @@ def predict(
     top: int,
     batch_size: int | None,
     input_shapes: tuple[str, ...],
+    static_watts: float | None,
+    core_watts: float | None,
     database: str | None,
     cost_model: str | None,
     format: str,
@@ -115,8 +118,10 @@ def predict(
       autotune model predict "1x64x56x56->64 k3x3 p1" --top 3
       autotune model predict resnet18 --format csv
     """
+    from autotune.energy.estimate import Given
     from autotune.report.cost_model import forecast_table
     from autotune.tuning.forecast import forecasts
 
-    found = forecasts(model, batch_size, options.sizes(input_shapes), threads, top, database, cost_model)
+    given = Given(static_watts, core_watts)
+    found = forecasts(model, batch_size, options.sizes(input_shapes), threads, top, database, cost_model, given)
     click.echo(forecast_table(found, format))

@@ -2,11 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import click
 
 from autotune.errors import AutotuneError
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 
 batch_size = click.option("--batch-size", type=int, help="For a free batch dimension.  [default: 1]")
 input_shapes = click.option(
@@ -27,6 +30,35 @@ database = click.option(
 format = click.option(
     "--format", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True, help="How rows print."
 )
+
+
+cpus = click.option(
+    "--cpus", metavar="LIST", help="The processors to run on, such as 4-7.  [default: all that are allowed]"
+)
+
+
+def watts(command: _Command) -> _Command:
+    for part, what in ("core", "each busy core"), ("static", "as long as the work lasts"):
+        command = click.option(
+            f"--{part}-watts",
+            type=float,
+            metavar="W",
+            envvar=f"AUTOTUNE_{part.upper()}_WATTS",
+            help=f"The estimate's draw for {what}.  [default: fitted to metered rows, or 5]",
+        )(command)
+    return command
+
+
+def energy(command: _Command) -> _Command:
+    meter = click.option(
+        "--meter",
+        default="auto",
+        show_default=True,
+        envvar="AUTOTUNE_METER",
+        help="auto, none, rapl, hwmon, jetson, pmlib:HOST[:PORT]/DEVICE or command:COMMAND.",
+    )
+    rails = click.option("--rails", metavar="LIST", help="The meter's channels to add up.  [default: its total]")
+    return meter(rails(watts(command)))
 
 
 def sizes(options: Sequence[str]) -> list[tuple[int, ...] | dict[str, tuple[int, ...]]]:

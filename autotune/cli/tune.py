@@ -3,6 +3,7 @@
 import os
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -22,6 +23,7 @@ MODEL is an ONNX file, a list of shapes (benchdnn descriptors, MIOpenDriver line
 Examples:
   tune-network resnet18
   tune-network model.onnx --threads 2 --input-shape 1,3,320,320 -o model.plan.json
+  tune-network model.onnx --max-latency 40 --cpus 4-7
   tune-network layers.csv --format csv
 """
 
@@ -49,35 +51,23 @@ Examples:
 @click.option(
     "--objective",
     type=click.Choice(["time", "energy", "edp"]),
-    default="time",
-    show_default=True,
-    help="What to minimise. edp is energy times time.",
+    help="What to minimise. edp is energy times time.  [default: time, or energy with --max-latency]",
 )
+@click.option(
+    "--max-latency", type=float, metavar="MS", help="A deadline for the whole network, met with least energy."
+)
+@options.energy
+@options.cpus
 @click.option("--space", "spaces", multiple=True, metavar="FILE", help="A TOML file that overrides knobs' values.")
 @options.format
-def tune(
-    model: str,
-    output: str | None,
-    db: str | None,
-    threads: int | None,
-    budget: float | None,
-    exhaustive: bool,
-    seed: int,
-    cost_model: str | None,
-    batch_size: int | None,
-    input_shapes: tuple[str, ...],
-    weights: str | None,
-    algorithms: str | None,
-    objective: str,
-    spaces: tuple[str, ...],
-    format: str,
-) -> None:
+def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | None, format: str, **given: Any) -> None:
     started = time.perf_counter()
     from autotune import folders
 
-    output = f"{Path(model).stem}.plan.json" if output is None else output
+    output = f"{Path(given['model']).stem}.plan.json" if output is None else output
     check_writable(output, "plan")
-    for other in model, db or folders.default_database(), weights, cost_model, *spaces:
+    read = given["model"], given["db"] or folders.default_database(), given["weights"], given["cost_model"]
+    for other in *read, *given["spaces"]:
         if other and os.path.realpath(output) == os.path.realpath(other):
             raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
     sizes, names = options.sizes(input_shapes), None if algorithms is None else algorithms.split(",")
@@ -85,8 +75,9 @@ def tune(
     from autotune.report.tuning import layer_table, summary
     from autotune.tuning.api import Request, run
 
-    what = model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights
-    outcome = run(Request(*what, exhaustive, seed, cost_model, _existing(output), True), started)
+    outcome = run(
+        Request(input_shapes=sizes, algorithms=names, existing=_existing(output), progress=True, **given), started
+    )
     outcome.plan.save(output)
     click.echo(layer_table(outcome.plan, format))
     click.echo("\n".join(map(printable, ["", *summary(outcome, output)])), err=format != "table")

@@ -16,9 +16,10 @@ from autotune.problem import Lineup
 
 
 class Blueprint:
-    """`threads` is for the operations that no line-up covers."""
+    """`threads` is for the operations that no line-up covers. With `naps`, threads with nothing to do sleep."""
 
-    def __init__(self, graph: Graph, lineup: Lineup, threads: int, target: Target) -> None:
+    def __init__(self, graph: Graph, lineup: Lineup, threads: int, target: Target, naps: bool = False) -> None:
+        self.naps = naps
         self.graph, self.lineup, self._threads, self._target = graph, lineup, threads, target
         ops, self.charges = scheduled(graph, lineup, threads, target)
         self.placement = Placement(ops)

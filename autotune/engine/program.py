@@ -36,6 +36,7 @@ class Part:
     unit: Unit = ()  # the planned layers whose time it counts towards
     problem: Problem | None = None
     config: Config | None = None
+    threads: int = 1  # that have work in it
 
 
 class Program:
@@ -80,6 +81,7 @@ class _Assembly:
         self.stages: list[_Stage] = []
         self._buffers, self._borrowed = buffers, blueprint.placement.borrowed
         self._calls: list[tuple[Call, int]] = []
+        self._naps = blueprint.naps
         self._library = Library([step.kernel for step in blueprint.steps], cache)
         self._scratch = scratch_for(blueprint.steps, max(map(blueprint.threads, blueprint.native), default=1))
         self._workspace = buffers.hold(memory.zeros(max((step.workspace for step in blueprint.steps), default=0)))
@@ -107,7 +109,7 @@ class _Assembly:
 
     def _end_stretch(self) -> None:
         if self._calls:
-            stretch = Stretch([call for call, _ in self._calls], self._library, self._scratch)
+            stretch = Stretch([call for call, _ in self._calls], self._library, self._scratch, self._naps)
             self.stages.append((stretch, [part for _, part in self._calls]))
             self._calls = []
 
@@ -140,10 +142,11 @@ class _Assembly:
 
 def _part(op: Op, blueprint: Blueprint) -> Part:
     size = 4 * sum(min(ref.size, ref.tensor.ghost.size) for ref in (*op.targets, *op.sources))
+    threads = min(blueprint.threads(op), max((step.items for step in blueprint.native.get(op, ())), default=1))
     if isinstance(op, Convolution):
-        return Part(op.name, op.op_type, "native", size, op.unit, op.problem, op.config)
+        return Part(op.name, op.op_type, "native", size, op.unit, op.problem, op.config, threads)
     if op in blueprint.native:
-        return Part(op.name, op.op_type, "native", size, blueprint.charges.get(op, ()))
+        return Part(op.name, op.op_type, "native", size, blueprint.charges.get(op, ()), threads=threads)
     return Part(op.name, op.op_type, "numpy" if isinstance(op, Host) else "copy", size)
 
 

@@ -5,13 +5,15 @@ import ctypes
 import functools
 import math
 import mmap
-import os
 import platform
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from autotune import sysfs
+from autotune.engine.affinity import allowed_cpus
+from autotune.engine.cores import clock, core_type
 from autotune.errors import AutotuneError
 from autotune.jit.target import Target
 from autotune.machine import Machine
@@ -20,37 +22,24 @@ HAS_THREADS = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _sysfs() -> Path:
-    return Path(os.environ.get("AUTOTUNE_SYSFS") or "/sys")
-
-
-def _allowed_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
 def usable_cores() -> int:
     """The processors that this process may run on, or fewer if its cgroup's quota would throttle that many."""
-    return max(1, int(min([len(_allowed_cpus()), *cgroup_quotas(_text(Path("/proc/self/cgroup")))])))
+    return max(1, int(min([len(allowed_cpus()), *cgroup_quotas(sysfs.text(Path("/proc/self/cgroup")))])))
 
 
 def cgroup_quotas(memberships: str) -> list[float]:
     """In cores, for each group in the text of /proc/self/cgroup and each of its ancestors."""
-    root, quotas = _sysfs() / "fs/cgroup", []
+    root, quotas = sysfs.root() / "fs/cgroup", []
     for line in memberships.splitlines():
         controllers, _, group = line.partition(":")[2].partition(":")
         for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
             fields = []
             if not controllers:
-                fields = _text(root / folder / "cpu.max").split()
+                fields = sysfs.text(root / folder / "cpu.max").split()
             elif "cpu" in controllers.split(","):
-                fields = [_text(root / controllers / folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+                fields = [
+                    sysfs.text(root / controllers / folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
+                ]
             if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
                 quotas.append(int(fields[0]) / int(fields[1]))
     return quotas
@@ -58,24 +47,25 @@ def cgroup_quotas(memberships: str) -> list[float]:
 
 def default_threads() -> int:
     """One for each usable physical core: a core's second hardware thread shares its FMA units."""
-    cpus = _sysfs() / "devices/system/cpu"
-    cores = {_text(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in _allowed_cpus()}
+    cpus = sysfs.root() / "devices/system/cpu"
+    cores = {sysfs.text(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in allowed_cpus()}
     return min(len(cores), usable_cores())
 
 
 def this_machine(target: Target) -> Machine:
     caches = {1: 0, 2: 0, 3: 0}
-    for folder in (_sysfs() / f"devices/system/cpu/cpu{min(_allowed_cpus())}/cache").glob("index*"):
-        level, size = _text(folder / "level"), _text(folder / "size").removesuffix("K")
-        if _text(folder / "type") != "Instruction" and level.isdecimal() and size.isdecimal():
+    for folder in (sysfs.root() / f"devices/system/cpu/cpu{min(allowed_cpus())}/cache").glob("index*"):
+        level, size = sysfs.text(folder / "level"), sysfs.text(folder / "size").removesuffix("K")
+        if sysfs.text(folder / "type") != "Instruction" and level.isdecimal() and size.isdecimal():
             caches[int(level)] = int(size)
-    features = tuple(sorted(target.features))
-    return Machine(_cpu_name(), target.cpu, target.isa, features, caches[1], caches[2], caches[3], usable_cores())
+    kind = _cpu_name(), target.cpu, target.isa, tuple(sorted(target.features))
+    cores = usable_cores(), core_type(allowed_cpus()), *clock(allowed_cpus())
+    return Machine(*kind, caches[1], caches[2], caches[3], *cores)
 
 
 @functools.cache
 def _cpu_name() -> str:
-    pairs = [line.partition(":") for line in _text(Path("/proc/cpuinfo")).splitlines()]
+    pairs = [line.partition(":") for line in sysfs.text(Path("/proc/cpuinfo")).splitlines()]
     for wanted in "model name", "CPU part":  # Arm has no name, and may have two kinds of core
         if values := sorted({" ".join(value.split()) for key, _, value in pairs if key.strip() == wanted}):
             return " + ".join(values) if wanted == "model name" else f"Arm {' + '.join(values)}"
@@ -128,7 +118,7 @@ def current_cpu() -> int:
 
 def keep_off(cpu: int, handles: Sequence[int]) -> None:
     """Let the threads run wherever the caller may, except on `cpu` if there is any other."""
-    cpus = _allowed_cpus() - {cpu} or _allowed_cpus()
+    cpus = allowed_cpus() - {cpu} or allowed_cpus()
     mask = sum(1 << number for number in cpus).to_bytes(8 * (max(cpus) // 64 + 1), "little")
     for handle in handles:
         _libc().pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(len(mask)), mask)

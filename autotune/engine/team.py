@@ -36,7 +36,7 @@ def scratch_for(steps: Sequence[Step], threads: int) -> Floats:
 class Stretch:
     """Calls laid out for the runner. It keeps their code alive; what their arguments point to is the maker's care."""
 
-    def __init__(self, calls: Sequence[Call], library: Library, scratch: Floats) -> None:
+    def __init__(self, calls: Sequence[Call], library: Library, scratch: Floats, naps: bool = False) -> None:
         entries = memory.words(len(calls) * len(Entry)).reshape(len(calls), len(Entry))
         for entry, call in zip(entries, calls, strict=True):
             threads = min(call.threads, call.step.items, len(scratch))
@@ -49,6 +49,7 @@ class Stretch:
         self._job[[Job.ENTRIES, Job.COUNT, Job.THREADS]] = memory.address(entries), len(calls), self.threads
         self._job[[Job.SCRATCH, Job.SCRATCH_PITCH]] = memory.address(scratch), scratch.shape[1]
         self._job[[Job.COUNTERS, Job.COUNTER_PITCH]] = memory.address(counters), pitch
+        self._job[Job.NAPS] = naps
         self.address = memory.address(self._job)
         self._alive = library, scratch, [call.arguments for call in calls], entries, counters
 

@@ -14,6 +14,7 @@ from autotune.jit.function import Function, Routine
 from autotune.jit.values import Condition, Index, Int, Pointer, choose
 
 _SPINS = 200  # before a wait gives the core away on every turn, in case the thread it waits for needs it
+_TURNS_BEFORE_NAPS, _NAP_NS = 400, 50_000
 _BACK = 2**32  # one word counts the claims on the front of a share and, in these units, those on its back
 _CLOCK_MONOTONIC = "1"
 
@@ -31,6 +32,7 @@ class Job(IntEnum):
     COUNTERS = 5  # a row of finished items by step, then a row of claimed items for each thread's share
     COUNTER_PITCH = 6
     STAMPS = 7  # a timespec for the start and for each step's end, or null
+    NAPS = 8  # whether threads that steps leave out sleep through them, which saves energy but wakes them late
 
 
 class Crew(IntEnum):
@@ -45,7 +47,7 @@ def _libc(fn: Function, name: str, *pointers: Pointer) -> Condition:
     return Condition(fn, fn.value(f"icmp eq i32 {status}, 0"))
 
 
-def _wait(fn: Function, done: Callable[[], Condition]) -> None:
+def _wait(fn: Function, done: Callable[[], Condition], each_turn: Callable[[], None] = lambda: None) -> None:
     turns = fn.counter(0)
     with fn.forever() as leave:
         leave.when(done())
@@ -56,6 +58,14 @@ def _wait(fn: Function, done: Callable[[], Condition]) -> None:
             fn.external("llvm.aarch64.isb", "void", ("i32", "15"))
         with fn.when(turns.word() > _SPINS):
             _libc(fn, "sched_yield")
+        each_turn()
+
+
+def _nap(fn: Function) -> None:
+    length = fn.stack(4, align=8)
+    length.set_word(0)
+    length.words(1).set_word(_NAP_NS)
+    fn.external("nanosleep", "i32", ("ptr", length.name), ("ptr", "null"))
 
 
 @contextmanager
@@ -80,14 +90,24 @@ class Member(Routine):
 
     def emit(self, fn: Function, job: Pointer, thread: Int) -> None:
         scratch = job.pointer(Job.SCRATCH) + thread * job.word(Job.SCRATCH_PITCH)
+        idle_turns, is_left_out = fn.counter(0), fn.counter(0)
+
+        def nap_if_long_idle() -> None:
+            idle_turns.set_word(idle_turns.word() + is_left_out.word())
+            with fn.when(idle_turns.word() > _TURNS_BEFORE_NAPS):
+                _nap(fn)
+
         with _denormals_flushed(fn):
             self._stamp(fn, job, thread, 0)
             with fn.loop(job.word(Job.COUNT)) as step:
                 entry = job.pointer(Job.ENTRIES).words(step * len(Entry))
                 finished, items = job.pointer(Job.COUNTERS).words(step), entry.word(Entry.ITEMS)
+                is_left_out.set_word(job.word(Job.NAPS))
                 with fn.when(thread < entry.word(Entry.THREADS)):
+                    is_left_out.set_word(0)
+                    idle_turns.set_word(0)
                     self._take_items(fn, entry, finished, job.word(Job.COUNTER_PITCH), thread, scratch)
-                _wait(fn, lambda: finished.atomic_word().equals(items))
+                _wait(fn, lambda: finished.atomic_word().equals(items), nap_if_long_idle)
                 self._stamp(fn, job, thread, step + 1)
 
     def _take_items(

@@ -26,6 +26,7 @@ class Space:
     overridden: frozenset[str]  # those whose values a user's file changed
     thread_counts: tuple[int, ...]
     target: Target
+    stand_in: str = "direct"  # for a layer that none of `algorithms` can take
 
     @classmethod
     def load(
@@ -43,17 +44,10 @@ class Space:
         )
         if not names:
             raise AutotuneError(f"no algorithm is given: choose from {', '.join(ALGORITHMS)}")
-        counts = sorted({*(2**power for power in range(threads.bit_length())), threads})
-        return cls(values, names, frozenset(overridden), tuple(counts), target)
-
-    @property
-    def is_narrowed(self) -> bool:
-        """Whether the user has ruled something out, so that a default may not be allowed in the plan."""
-        return bool(self.overridden) or len(self.algorithms) < len(ALGORITHMS)
+        return cls(values, names, frozenset(overridden), thread_counts(threads), target)
 
     def algorithms_for(self, problem: Problem) -> list[str]:
-        """`direct` stands in where none of the chosen algorithms applies."""
-        return [name for name in self.algorithms if not refusal(name, problem.chain)] or ["direct"]
+        return [name for name in self.algorithms if not refusal(name, problem.chain)] or [self.stand_in]
 
     def takes_chain(self, problem: Problem) -> bool:
         """Whether fusing these layers is among the choices. Layers can always run apart instead."""
@@ -75,6 +69,10 @@ class Space:
         _check_size(self.knobs(problem, name), name, "the search space")
         choices = ([(knob, value) for value in values] for knob, values in sorted(self.knobs(problem, name).items()))
         yield from (Config(name, knobs, threads) for knobs in itertools.product(*choices))
+
+
+def thread_counts(most: int) -> tuple[int, ...]:
+    return tuple(sorted({*(2**power for power in range(most.bit_length())), most}))
 
 
 def own_config(problem: Problem, name: str, threads: int, target: Target) -> Config:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import astuple, fields
 from typing import TYPE_CHECKING
 
-from autotune.energy import estimate as energy
+from autotune.problem import ESTIMATED
 from autotune.report.tables import render, rounded
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ def forecast_table(forecasts: Sequence["Forecast"], format: str) -> str:
 
 def _forecast_row(forecast: "Forecast") -> list[object]:
     config = forecast.config
-    energies = (energy.energy_mj(time_ms, config.threads) for time_ms in forecast.times_ms)
+    energies = (time_ms * forecast.watts for time_ms in forecast.times_ms)
     what = forecast.layer, forecast.problem.shape_text, config.algorithm, config.threads
     return [
         *what,
         *map(rounded, (*forecast.times_ms, *energies)),
         "predicted",
-        energy.SOURCE,
+        ESTIMATED,
         json.dumps(config.params),
     ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from autotune.plan import Plan, PlanLayer, TunedSize
 from autotune.report.tables import render, rounded
 from autotune.tuning.finals import Verdict
-from autotune.tuning.tuner import Outcome
+from autotune.tuning.outcome import Outcome
 
 _COLUMNS = (
     *("layer", "shape", "algorithm", "threads", "time_ms", "time_source", "gflops", "energy_mj", "energy_source"),
@@ -56,8 +56,9 @@ def verdict_line(verdict: Verdict, objective: str) -> str:
     if margin is None:
         return f"No layer has a clearly better choice than the {holder}'s, so that stays"
     ending = "which wins" if margin.is_win else f"{'so' if margin.is_loss else 'a tie, so'} the {holder} stays"
+    span = "95% interval" if margin.has_interval else "range"
     return (
-        f"The {holder} takes {margin.median:+.1%} {objective} (95% interval {margin.low:+.1%} to {margin.high:+.1%}, "
+        f"The {holder} takes {margin.median:+.1%} {objective} ({span} {margin.low:+.1%} to {margin.high:+.1%}, "
         f"{margin.rounds} rounds) against the search's best, {ending}"
     )
 

@@ -40,11 +40,13 @@ def trials(
     machine: Machine | None = None,
     problems: Collection[Problem] | None = None,
     newest: int = -1,
+    metered: bool = False,
 ) -> list[tuple[Machine, Trial]]:
     """In the order they were added."""
     shapes = json.dumps([problem.shape_text for problem in problems or ()])
     values = {"machine": machine.fingerprint if machine else None, "shapes": shapes, "most": newest}
-    found = map(rows.parse, connection.execute(_TRIALS.format("1" if problems is None else _OF_SHAPES), values))
+    conditions = "1", *[_OF_SHAPES] * (problems is not None), *["window_s IS NOT NULL"] * metered
+    found = map(rows.parse, connection.execute(_TRIALS.format(" AND ".join(conditions)), values))
     return [pair for pair in found if pair and (problems is None or pair[1].problem in problems)][::-1]
 
 

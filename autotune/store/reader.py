@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath, describe
 from autotune.machine import Machine
-from autotune.store import schema
+from autotune.store import schema, sweeps
 from autotune.store.connection import connect, error_code, explaining_errors
 from autotune.store.contents import Contents, contents
 
@@ -22,7 +22,7 @@ _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION,
 # An argument to one of these names what to look at. With any other pragma it sets a value.
 _INSPECTING_PRAGMAS = {"table_info", "table_xinfo", "table_list", "integrity_check", "quick_check"}
 _VALUE_PRAGMAS = {"user_version", "application_id", "page_count", "page_size", "function_list"}
-_HINT = "the views are measurements, machines and layers, and PRAGMA table_info(VIEW) lists their columns"
+_HINT = "the views are measurements, machines, layers and sweeps, and PRAGMA table_info(VIEW) lists their columns"
 
 
 def query(path: StrPath, sql: str) -> Result:
@@ -33,6 +33,10 @@ def query(path: StrPath, sql: str) -> Result:
 def read(path: StrPath, machine: Machine | None = None, newest: int = -1) -> Contents:
     """With all the trials, or with only one machine's or the newest few."""
     return _reading(path, lambda connection: contents(connection, machine, newest))
+
+
+def sweep_plan(path: StrPath, number: int) -> str | None:
+    return _reading(path, lambda connection: sweeps.plan_text(connection, number))
 
 
 def _reading(path: StrPath, action: Callable[[sqlite3.Connection], _T]) -> _T:

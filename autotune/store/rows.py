@@ -15,7 +15,7 @@ from autotune.problem import MAX_THREADS, Activation, Config, Problem, Trial, pa
 
 Columns = dict[str, object]
 
-_FIGURES = ("time_ms", "spread", "reference_ms", "reference_usual_ms", "energy_mj")
+_FIGURES = ("time_ms", "spread", "reference_ms", "reference_usual_ms", "energy_mj", "idle_watts", "window_s")
 _STATUSES = get_args(get_type_hints(Trial)["status"])
 
 
@@ -48,6 +48,7 @@ def trial_columns(trial: Trial) -> Columns:
         "detail": trial.detail,
         "samples": int(trial.samples),
         "energy_source": trial.energy_source,
+        "rails": trial.rails,
         **{name: None if (figure := getattr(trial, name)) is None else float(figure) for name in _FIGURES},
     }
 
@@ -82,7 +83,8 @@ def _machine(row: sqlite3.Row) -> Machine:
         microarchitecture=_typed(row["microarchitecture"], str),
         isa=_typed(row["isa"], str),
         features=_features(_typed(row["features"], str)),
-        **{name: _typed(row[name], int) for name in ("l1_kb", "l2_kb", "l3_kb", "cores")},
+        **{name: _typed(row[name], int) for name in ("l1_kb", "l2_kb", "l3_kb", "cores", "frequency_mhz")},
+        **{name: _typed(row[name], str) for name in ("core_type", "power_mode")},
     )
 
 
@@ -102,6 +104,7 @@ def _trial(row: sqlite3.Row) -> Trial:
         detail=_typed(row["detail"], str),
         samples=_typed(row["samples"], int),
         energy_source=_typed(row["energy_source"], str, type(None)),
+        rails=_typed(row["rails"], str, type(None)),
         **figures,
     )
 

@@ -2,6 +2,7 @@
 
 import sqlite3
 import time
+import uuid
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -11,8 +12,9 @@ from typing import Self
 from autotune.files import StrPath, describe
 from autotune.machine import Limits, Machine
 from autotune.problem import Problem, Trial
-from autotune.store import contents, rows, schema
+from autotune.store import contents, rows, schema, sweeps
 from autotune.store.connection import connect, error_code, explaining_errors
+from autotune.store.sweeps import Point, Result, SweepRow
 
 _WAIT_S = 30
 
@@ -76,12 +78,27 @@ class Store:
                 problem_id = self._problem_id(problem)
                 self._insert("_layer", {"network": name, "position": position, "name": layer, "problem_id": problem_id})
 
+    def add_sweep(self, machine: Machine, point: Point, result: Result) -> SweepRow:
+        with self._transaction():
+            links = {"uid": uuid.uuid4().hex, "machine_id": self._machine_id(machine)}
+            self._insert("_sweep", asdict(point) | asdict(result) | links)
+            [number] = self._connection.execute("SELECT last_insert_rowid()").fetchone()
+        return SweepRow(number, machine.frequency_mhz, point, result)
+
+    def sweep(self, machine: Machine, point: Point, meter: tuple[str, str]) -> SweepRow | None:
+        with explaining_errors(self._name):
+            return sweeps.stored(self._connection, machine, point, *meter)
+
     def trials(
         self, machine: Machine | None = None, problems: Collection[Problem] | None = None, newest: int = -1
     ) -> list[tuple[Machine, Trial]]:
         """All, or those of a machine and of some problems, or only the newest few. In the order they were added."""
         with explaining_errors(self._name):
             return contents.trials(self._connection, machine, problems, newest)
+
+    def metered(self, machine: Machine, newest: int) -> list[Trial]:
+        with explaining_errors(self._name):
+            return [trial for _, trial in contents.trials(self._connection, machine, newest=newest, metered=True)]
 
     def limits(self, machine: Machine) -> Limits | None:
         with explaining_errors(self._name):

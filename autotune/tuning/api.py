@@ -1,19 +1,17 @@
 """`autotune.tune`, and the run behind both it and the command."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from numbers import Real
 
-from threadpoolctl import threadpool_limits
-from tqdm import tqdm
-
 from autotune import folders
+from autotune.energy import meters
+from autotune.energy.estimate import Given
 from autotune.engine import system
+from autotune.engine.affinity import CpuList, checked_cpus, pinned
 from autotune.errors import AutotuneError, warn
 from autotune.files import StrPath
 from autotune.graph.model import ModelLike
@@ -25,17 +23,18 @@ from autotune.predict.model_file import chosen_model
 from autotune.predict.space import Space
 from autotune.problem import DEFAULT_BUDGET_SECONDS, checked_seed, checked_threads
 from autotune.store import Store
-from autotune.tuning.objective import OBJECTIVES
-from autotune.tuning.search import Setting
-from autotune.tuning.tuner import Outcome, Tuner
-from autotune.tuning.workload import load_workload
+from autotune.tuning.objective import OBJECTIVES, Objective
+from autotune.tuning.outcome import Outcome
+from autotune.tuning.power import Power
+from autotune.tuning.running import checked_budget, running
+from autotune.tuning.setting import Setting
+from autotune.tuning.tuner import Tuner
+from autotune.tuning.workload import Workload, load_workload
 
 _CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
-_BAR = "tuning {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
-_ENDLESS_BAR = "tuning {n:.0f} s{postfix}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Request:
     model: ModelLike
     threads: int | None
@@ -44,7 +43,13 @@ class Request:
     batch_size: int | None
     input_shapes: Sequence[InputSize]
     algorithms: Sequence[str] | None
-    objective: str
+    objective: str | None
+    max_latency: float | None
+    meter: str
+    rails: str | Sequence[str] | None
+    static_watts: float | None
+    core_watts: float | None
+    cpus: CpuList | None
     spaces: Sequence[StrPath]
     weights: StrPath | None
     exhaustive: bool
@@ -64,7 +69,13 @@ def tune(
     input_shape: InputSize | Sequence[InputSize] | None = None,
     weights: StrPath | None = None,
     algorithms: str | Sequence[str] | None = None,
-    objective: str = "time",
+    objective: str | None = None,
+    max_latency: float | None = None,
+    meter: str = "auto",
+    rails: str | Sequence[str] | None = None,
+    static_watts: float | None = None,
+    core_watts: float | None = None,
+    cpus: CpuList | None = None,
     space: StrPath | list[StrPath] | tuple[StrPath, ...] | None = None,
     exhaustive: bool = False,
     seed: int = 0,
@@ -89,97 +100,86 @@ def tune(
     if names is not None and not isinstance(names, Collection):
         raise AutotuneError(f"algorithms must be a list of names, not {algorithms!r}")
     spaces = [] if space is None else list(space) if isinstance(space, list | tuple) else [space]
-    what = model, threads, budget, db, batch_size, sizes, names, objective, spaces, weights
-    request = Request(*what, bool(exhaustive), seed, cost_model, existing, progress)
+    request = Request(
+        model=model,
+        threads=threads,
+        budget=budget,
+        db=db,
+        batch_size=batch_size,
+        input_shapes=sizes,
+        algorithms=names,
+        objective=objective,
+        max_latency=max_latency,
+        meter=meter,
+        rails=rails,
+        static_watts=static_watts,
+        core_watts=core_watts,
+        cpus=cpus,
+        spaces=spaces,
+        weights=weights,
+        exhaustive=bool(exhaustive),
+        seed=seed,
+        cost_model=cost_model,
+        existing=existing,
+        progress=progress,
+    )
     return run(request, started).plan
 
 
 def run(request: Request, started: float) -> Outcome:
     """The budget counts from `started`, on the clock of `time.perf_counter`."""
-    budget, seed = _checked_budget(request.budget, request.exhaustive), checked_seed(request.seed)
-    if not isinstance(request.objective, str) or request.objective not in OBJECTIVES:
-        raise AutotuneError(f"there is no objective {request.objective!r}: choose from {', '.join(OBJECTIVES)}")
-    target = host_target()
-    machine = system.this_machine(target)
-    threads = system.default_threads() if request.threads is None else checked_threads(request.threads)
-    if threads > machine.cores:
-        warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
-    names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
-    space = Space.load(target, min(threads, machine.cores), names, request.spaces)
-    model, existing = chosen_model(request.cost_model), plan_from(request.existing, "existing")
+    budget, seed = _budget(request.budget, request.exhaustive), checked_seed(request.seed)
+    (objective, limit_ms), cpus = _aim(request.objective, request.max_latency), checked_cpus(request.cpus)
+    kind, rails = meters.kind_of(request.meter), meters.rail_names(request.rails)
+    given, target = Given(request.static_watts, request.core_watts), host_target()
+    with ExitStack() as stack:
+        stack.enter_context(pinned(cpus))
+        machine = system.this_machine(target)
+        threads = system.default_threads() if request.threads is None else checked_threads(request.threads)
+        if threads > machine.cores:
+            warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
+        names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
+        space = Space.load(target, min(threads, machine.cores), names, request.spaces)
+        model, existing = chosen_model(request.cost_model), plan_from(request.existing, "existing")
+        workload = _workload(request, space)
+        gauge = stack.enter_context(meters.gauge_for(request.meter, rails)) if budget else None
+
+        store = stack.enter_context(Store(folders.default_database() if request.db is None else request.db))
+        store.add_network(workload.label, workload.layers)
+        hardware = Hardware.of(machine, target, store.limits(machine))
+        setting = Setting(space, hardware, model, objective, seed, Power(given, gauge, kind), limit_ms, cpus)
+        tuner = Tuner(
+            workload, setting, store, existing, stack.enter_context(running(started, budget, request.progress))
+        )
+        return tuner.run(started + budget - _CLOSING_SECONDS, request.exhaustive) if budget else tuner.predict()
+
+
+def _workload(request: Request, space: Space) -> Workload:
     workload = load_workload(request.model, request.batch_size, request.input_shapes, request.weights)
     if not workload.layers:
         warn("the model has no float32 convolution of a fixed shape, so there is nothing to tune")
     if others := sum(space.algorithms_for(problem)[0] not in space.algorithms for _, problem in workload.layers):
         warn(f"{' or '.join(space.algorithms)} cannot take {others} of the {len(workload.layers)} layers: direct does")
-
-    with ExitStack() as stack:
-        store = stack.enter_context(Store(folders.default_database() if request.db is None else request.db))
-        store.add_network(workload.label, workload.layers)
-        stack.enter_context(threadpool_limits(1))  # the idle threads of NumPy's BLAS would spin beside a timing
-        is_bounded = budget < math.inf
-        bar = stack.enter_context(
-            tqdm(
-                total=budget if is_bounded else None,
-                bar_format=_BAR if is_bounded else _ENDLESS_BAR,
-                disable=not (request.progress and budget),
-                mininterval=1,
-                miniters=0,
-            )
-        )
-        heed_interrupt = stack.enter_context(_interrupts_deferred())
-
-        def progress(doing: str) -> None:
-            heed_interrupt()
-            bar.set_postfix_str(doing, refresh=False)
-            bar.update(min(time.perf_counter() - started, budget) - bar.n)
-
-        hardware = Hardware.of(machine, target, store.limits(machine))
-        setting = Setting(space, hardware, model, OBJECTIVES[request.objective], seed)
-        tuner = Tuner(workload, setting, store, existing, progress)
-        if not budget:
-            return tuner.predict()
-        outcome = tuner.run(started + budget - _CLOSING_SECONDS, request.exhaustive)
-        progress("done")
-        if is_bounded:
-            bar.total = bar.n
-        return outcome
+    return workload
 
 
-def _checked_budget(budget: float | None, exhaustive: bool) -> float:
+def _budget(budget: float | None, exhaustive: bool) -> float:
     if budget is None:
         return math.inf if exhaustive else DEFAULT_BUDGET_SECONDS
-    if isinstance(budget, bool) or not isinstance(budget, Real) or not 0 <= budget < math.inf:
-        raise AutotuneError(f"the budget must be a number of seconds, 0 or more, not {budget!r}")
-    if exhaustive and not budget:
+    if not checked_budget(budget) and exhaustive:
         raise AutotuneError("an exhaustive search cannot have a budget of 0, which measures nothing: drop one of them")
-    return budget
+    return float(budget)
 
 
-@contextmanager
-def _interrupts_deferred() -> Iterator[Callable[[], None]]:
-    """Ctrl-C waits for the function given here to be called. A second one does not wait.
-
-    Raised just anywhere, it can land in an import, a finalizer or joblib, which swallow it or make it another error.
-    """
-    pending: list[bool] = []
-
-    def note(*_: object) -> None:
-        pending.append(True)
-        if len(pending) > 1:
-            raise KeyboardInterrupt
-
-    def heed() -> None:
-        if pending:
-            raise KeyboardInterrupt
-
-    is_main = threading.current_thread() is threading.main_thread()
-    is_ours = is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if is_ours:
-        signal.signal(signal.SIGINT, note)
-    try:
-        yield heed
-        heed()
-    finally:
-        if is_ours:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+def _aim(name: str | None, limit_ms: float | None) -> tuple[Objective, float | None]:
+    if name is not None and (not isinstance(name, str) or name not in OBJECTIVES):
+        raise AutotuneError(f"there is no objective {name!r}: choose from {', '.join(OBJECTIVES)}")
+    if limit_ms is None:
+        return OBJECTIVES[name or "time"], None
+    if isinstance(limit_ms, bool) or not isinstance(limit_ms, Real) or not 0 < limit_ms < math.inf:
+        raise AutotuneError(f"the most latency must be a number of milliseconds above 0, not {limit_ms!r}")
+    if name not in (None, "energy"):
+        raise AutotuneError(
+            f"--max-latency asks for the least energy within a deadline: leave out the objective {name}"
+        )
+    return OBJECTIVES["energy"], float(limit_ms)

@@ -32,7 +32,8 @@ class Prior:
     threads: NDArray[np.intp]
 
     def covariance(self, rows: Places, columns: Places) -> NDArray[np.float64]:
-        ours, theirs = self.features[rows], self.features[columns]
+        # In float32, the root would magnify the rounding in near-equal candidates' distances into an invalid matrix.
+        ours, theirs = self.features[rows].astype(np.float64), self.features[columns].astype(np.float64)
         distances = (ours**2).sum(axis=1)[:, None] + (theirs**2).sum(axis=1) - 2 * ours @ theirs.T
         shares = _ALGORITHM_SHARE + _SIMILAR_SHARE * np.exp(-np.sqrt(np.maximum(distances, 0)) / _REACH)
         shares = shares * (self.algorithms[rows, None] == self.algorithms[columns])
@@ -72,7 +73,8 @@ class Belief:
         gains = doubts * (scores * (1 + _erf(scores / 2**0.5)) / 2 + np.exp(-(scores**2) / 2) / (2 * math.pi) ** 0.5)
         short = among[near[np.argsort(-gains, kind="stable")[:_SHORTLIST]]]
         places = np.append(short, best)
-        root = np.linalg.cholesky(self._covariance(places, places) + 1e-7 * np.eye(len(places)))
+        variances, directions = np.linalg.eigh(self._covariance(places, places))
+        root = directions * np.sqrt(np.maximum(variances, 0))
         errors = root @ np.random.default_rng(seed).standard_normal((len(places), _DRAWS))
         draws, held = leads[short, None] - errors[:-1] + errors[-1], np.zeros(_DRAWS)
         picks: list[int] = []

@@ -5,6 +5,7 @@ place in a block as large as the whole network's, so they are as cold as they wi
 turns, and clear losers drop out early.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from autotune.energy import estimate as energy
+from autotune.energy.gauge import Gauge
 from autotune.engine import memory
 from autotune.engine.team import Call, Stretch, Team, scratch_for
 from autotune.jit.function import Routine
@@ -22,8 +23,9 @@ from autotune.kernels.expression import X
 from autotune.kernels.layout import LINE, Step, round_up
 from autotune.kernels.registry import ALGORITHMS
 from autotune.predict.candidates import Candidate
-from autotune.problem import Problem, Trial
+from autotune.problem import ESTIMATED, Problem, Reading, Trial
 from autotune.tuning.fixture import Fixture
+from autotune.tuning.power import Power
 from autotune.tuning.workers import Workers
 
 # After this many rounds, a candidate this many times slower than the best drops out.
@@ -32,6 +34,7 @@ _MOST_ROUNDS = 24
 # For each candidate. Beside compiling it, the first costs nothing, so nobody is cut on a few noisy samples till then.
 _FREE_SECONDS, _AMPLE_SECONDS = 0.004, 0.012
 _RACE_SECONDS = 0.6  # after which three rounds are enough
+_LOAD_MS, _MOST_REPEATS = 10, 1000
 _MOST_COLD_FLOATS = 2**26
 _MOST_FIXTURE_FLOATS = 2**27
 
@@ -48,10 +51,15 @@ class Entrant:
 
 
 class Bench:
-    def __init__(self, workers: Workers, team: Team, weight_floats: int, seed: int) -> None:
+    def __init__(self, workers: Workers, team: Team, weight_floats: int, seed: int, power: Power | None = None) -> None:
+        self._power = power or Power()
         self._workers, self._team, self._random = workers, team, np.random.default_rng(seed)
         self._cold_floats, self._cold, self._cursor = min(weight_floats, _MOST_COLD_FLOATS), memory.zeros(0), 0
         self._fixtures: dict[Problem, Fixture] = {}
+
+    def release(self) -> None:
+        """Free the memory, until it is needed again."""
+        self._cold, self._cursor, self._fixtures = memory.zeros(0), 0, {}
 
     def prepare(self, candidates: Sequence[Candidate]) -> None:
         """Compile ahead, for several problems at once."""
@@ -61,9 +69,12 @@ class Bench:
         )
 
     def measure(
-        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None
+        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None, finalists: bool = False
     ) -> Iterator[tuple[Candidate, Trial]]:
-        """Candidates of one problem and thread count, raced against one that is on record, if there is any."""
+        """Candidates of one problem and thread count, raced against one that is on record, if there is any.
+
+        A slow meter reads only `finalists`.
+        """
         problem, threads = candidates[0].problem, candidates[0].config.threads
         everyone = [*candidates, *([known[0]] if known else [])]
         self.prepare(everyone)
@@ -98,10 +109,22 @@ class Bench:
                 reference_ms=median
                 / float(np.median(np.divide(entrant.samples, yardstick.samples[: len(entrant.samples)]))),
                 reference_usual_ms=usual_ms,
-                energy_mj=energy.energy_mj(median, threads),
-                energy_source=energy.SOURCE,
+                energy_mj=median * self._power.estimate.watts(threads),
+                energy_source=ESTIMATED,
             )
+            if (gauge := self._power.gauge) and (finalists or not gauge.is_slow):
+                trial = trial.metered(self._read(gauge, fixture, entrant, library))
             yield entrant.candidate, trial
+
+    def _read(self, gauge: Gauge, fixture: Fixture, entrant: Entrant, library: Library) -> Reading | None:
+        """While the candidate runs back to back, on weights as cold as ever."""
+        steps, threads, packings = entrant.steps, entrant.candidate.config.threads, entrant.candidate.schedule.packings
+        workspace, calls = memory.zeros(max(step.workspace for step in steps)), []
+        for _ in range(min(math.ceil(_LOAD_MS / statistics.median(entrant.samples)), _MOST_REPEATS)):
+            weights = [self._cold_weights(packing.floats) for packing in packings]
+            calls += fixture.calls(steps, threads, weights, memory.address(workspace))
+        stretch = Stretch(calls, library, scratch_for(steps, threads))
+        return gauge.read(lambda: self._team.run(stretch))
 
     def _race(
         self, fixture: Fixture, refill: Step, entrants: list[Entrant], reference: Entrant | None, library: Library

@@ -18,6 +18,10 @@ class Contest:
     def joined(self) -> Problem:
         return Problem.joining(self.members)
 
+    def each_span(self) -> list["Contest"]:
+        """For when equal layers need not choose alike."""
+        return [Contest(self.members, (span,)) for span in self.spans]
+
     def fused(self, config: Config) -> Entry:
         return tuple((span, config) for span in self.spans)
 

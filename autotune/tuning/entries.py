@@ -1,17 +1,18 @@
 """A line-up as a plan's entries."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-from autotune.energy import estimate as energy
 from autotune.plan import PlanLayer, TimeSource
 from autotune.problem import Lineup, Problem, Unit
 
 
-class Figures(NamedTuple):
+@dataclass(frozen=True)
+class Figures:
     time_ms: float
-    source: TimeSource
+    time_source: TimeSource
+    watts: float
+    energy_source: str
     runner_up: str | None = None
     margin: float | None = None
 
@@ -22,17 +23,17 @@ def entries(
     """A group is numbered by its first layer's place."""
     found: dict[int, PlanLayer] = {}
     for unit, config in lineup.items():
-        time_ms, source, runner_up, margin = figures(unit)
+        ours = figures(unit)
         for index in unit:
             name, problem = layers[index]
             found[index] = PlanLayer(
                 *(name, problem.shape, problem.residual, problem.activation),
                 *(config.algorithm, config.params, config.threads),
-                *(time_ms, energy.energy_mj(time_ms, config.threads), energy.SOURCE),
-                runner_up=runner_up,
-                margin=margin,
+                *(ours.time_ms, ours.time_ms * ours.watts, ours.energy_source),
+                runner_up=ours.runner_up,
+                margin=ours.margin,
                 group=unit[0] if len(unit) > 1 else None,
-                time_source=source,
+                time_source=ours.time_source,
             )
     return [found[index] for index in sorted(found)]
 

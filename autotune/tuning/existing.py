@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer, TunedSize
 from autotune.predict.choices import Chooser
 from autotune.problem import Lineup
-from autotune.tuning.search import Setting
+from autotune.tuning.setting import Setting
 from autotune.tuning.workload import Section
 
 
@@ -30,8 +31,12 @@ def existing_choices(plan: Plan | None, section: Section, setting: Setting) -> E
         return None
     lineup, layers = found
     size = next((size for size in plan.sizes if section.graph and size.inputs == section.graph.shapes), None)
-    is_same_aim = (plan.objective, plan.threads) == (setting.objective.name, threads)
-    is_timed = all(layer.time_source == "measured" for layer in layers) and bool(
-        not section.graph or (size and size.time_ms)
-    )
-    return Existing(lineup, layers, size, is_same_aim and is_timed)
+    is_same_aim = (plan.objective, plan.max_latency_ms) == (setting.objective.name, setting.max_latency_ms)
+    is_same_aim &= _conditions(plan.machine) == _conditions(machine)
+    # An energy plan records the threads that it uses, and not those that it was allowed.
+    is_same_aim &= plan.threads == threads or bool(setting.objective.watts_power)
+    return Existing(lineup, layers, size, is_same_aim and all(layer.time_source == "measured" for layer in layers))
+
+
+def _conditions(machine: Machine) -> tuple[object, ...]:
+    return machine.core_type, machine.frequency_mhz, machine.power_mode

@@ -1,18 +1,18 @@
 """The network has the last word: first among each layer's finalists, then among whole line-ups."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
-from autotune.energy import estimate as energy
 from autotune.predict.estimate import Column
 from autotune.problem import Lineup
+from autotune.tuning import deadline as deadlines
 from autotune.tuning.contests import Contest, Entry, lineup_of
 from autotune.tuning.margins import Margin, cheapest
-from autotune.tuning.objective import Objective
 from autotune.tuning.selection import FINALISTS, Selection
 from autotune.tuning.timing import Timing
 from autotune.tuning.track import Track
@@ -20,6 +20,7 @@ from autotune.tuning.workload import Section
 
 _HEATS_SHARE = 0.6  # of the finals' time, for the layers' finalists
 _ROUNDS_WANTED = 20  # another line-up is built only if there is time for so many
+_AIMS = 0.99, 0.95  # of a deadline. The second is for when the first misses it after all
 
 
 @dataclass(frozen=True)
@@ -40,27 +41,48 @@ class Proof:
 
 class Finals:
     def __init__(
-        self, section: Section, track: Track, selection: Selection, objective: Objective, tick: Callable[[], None]
+        self,
+        section: Section,
+        track: Track,
+        selection: Selection,
+        tick: Callable[[], None],
+        limit_ms: float = math.inf,
     ) -> None:
-        self._section, self._track, self._selection = section, track, selection
-        self._objective, self._tick = objective, tick
+        self._section, self._track, self._selection, self._tick = section, track, selection, tick
+        self._objective, self._limit_ms = selection.objective, limit_ms
 
     def prove(self, first: Timing, existing: Lineup | None, deadline: float) -> Proof:
         """`first` is the default's first run."""
         start, default = time.perf_counter(), first.lineup
         if existing is not None and not self._allows(existing):
             existing = None
-        standing = [default, *filter(None, [existing])]
-        halfway = start + _HEATS_SHARE * (deadline - start)
-        finalists = self._finalists(standing, first.total_ms / 1e3, halfway)
-        if len(finalists) > 1 or existing:
-            heats = self._track.race([*finalists, *standing], halfway, self._tick)
-            merged = lineup_of([self._best_entry(contest, heats, existing) for contest in self._section.contests])
-            fastest = self._cheapest([timing for timing in heats if self._allows(timing.lineup)])
-            # Another whole line-up would rewrite all of an existing plan, for a gain that no layer shows.
-            finalists = [merged] if existing else [merged, fastest.lineup]
-            self._track.keep([*finalists, *standing])
-        return self._decide(self._track.race([*finalists, *standing], deadline, self._tick), default, existing)
+        standing, by_energy = [default, *filter(None, [existing])], bool(self._objective.watts_power)
+        racing_until = deadline - self._track.reading_seconds * (len(standing) + 2 if by_energy else 1)
+        halfway = start + _HEATS_SHARE * (racing_until - start)
+        if self._limit_ms < math.inf:
+            finalists = self._within_the_limit(standing, halfway)
+        else:
+            finalists = self._best_of_the_heats(standing, existing, first.total_ms / 1e3, halfway)
+        self._track.keep([*finalists, *standing])
+        timings = self._track.race([*finalists, *standing], racing_until, self._tick)
+        if by_energy:
+            return self._decide(self._track.meter(timings, deadline, self._tick), default, existing)
+        proof = self._decide(timings, default, existing)
+        return replace(proof, winner=self._track.meter([proof.winner], 0, self._tick)[0])
+
+    def _best_of_the_heats(
+        self, standing: list[Lineup], existing: Lineup | None, run_seconds: float, deadline: float
+    ) -> list[Lineup]:
+        finalists = self._finalists(standing, run_seconds, deadline)
+        # Only the whole network shows what the other operations and the waits of idle threads cost.
+        plain = self._ladder()[-1:] if self._objective.watts_power else []
+        if len(finalists) == 1 and not existing:
+            return [*finalists, *plain]
+        heats = self._track.race([*finalists, *standing], deadline, self._tick)
+        merged = lineup_of([self._best_entry(contest, heats, existing) for contest in self._section.contests])
+        # Another whole line-up would rewrite all of an existing plan, for a gain that no layer shows.
+        others = [] if existing else [self._cheapest([each for each in heats if self._allows(each.lineup)]).lineup]
+        return [merged, *others, *plain]
 
     def _finalists(self, standing: list[Lineup], run_seconds: float, deadline: float) -> list[Lineup]:
         found: list[Lineup] = []
@@ -77,24 +99,47 @@ class Finals:
                 self._tick()
         return found
 
-    def _best_entry(self, contest: Contest, heats: Sequence[Timing], existing: Lineup | None) -> Entry:
-        """Equal layers pool their times and get equal choices. Line-ups that chose alike pool theirs too."""
-        runs: dict[Entry, list[Column]] = {}
+    def _ladder(self) -> list[Lineup]:
+        return self._selection.ladder(self._section, self._track.thread_counts)
+
+    def _within_the_limit(self, standing: list[Lineup], deadline: float) -> list[Lineup]:
+        """The two ends of the ladder, and mixes of its rungs that should just meet the limit."""
+        ladder = self._ladder()
+        heats = self._track.race([*ladder, *standing], deadline, self._tick)
+        choices = [
+            [deadlines.Way(entry, *np.median(figures, axis=1)) for entry, figures in self._figures(span, heats).items()]
+            for contest in self._section.contests
+            for span in contest.each_span()
+        ]
+        quickest = next(timing for timing in heats if timing.lineup == ladder[1])
+        others_ms = quickest.total_ms - sum(float(np.median(quickest.of([unit]))) for unit in quickest.lineup)
+        return [*(deadlines.within(choices, aim * self._limit_ms - others_ms) for aim in _AIMS), *ladder[:2]]
+
+    def _figures(self, contest: Contest, heats: Sequence[Timing]) -> Mapping[Entry, tuple[Column, Column]]:
+        """Each allowed entry's time and energy in each round. Line-ups that chose alike pool their times."""
+        runs: dict[Entry, list[list[Column]]] = {}
         for timing in heats:
             if self._selection.allows(self._section, entry := contest.entry(timing.lineup)):
-                times = [timing.of([unit]) for unit, _ in entry]
-                joules = sum(
-                    each * energy.watts(config.threads) for each, (_, config) in zip(times, entry, strict=True)
-                )
-                runs.setdefault(entry, []).append(self._objective.log_cost(np.log(sum(times)), joules / sum(times)))
-        costs = {entry: np.mean(each, axis=0) for entry, each in runs.items()}
+                runs.setdefault(entry, []).append([timing.of([unit]) for unit, _ in entry])
+        times = {entry: np.mean(each, axis=0) for entry, each in runs.items()}
+        watts = self._selection.watts(self._section, runs) if self._objective.watts_power else {}
+        return {entry: (each.sum(axis=0), watts.get(entry, np.ones(len(each))) @ each) for entry, each in times.items()}
+
+    def _best_entry(self, contest: Contest, heats: Sequence[Timing], existing: Lineup | None) -> Entry:
+        """Equal layers pool their times, and get equal choices."""
+        costs = {
+            entry: self._objective.log_cost(np.log(times), energies / times)
+            for entry, (times, energies) in self._figures(contest, heats).items()
+        }
         best = list(costs)[cheapest(list(costs.values()))]
         old = contest.entry(existing) if existing else best
         return best if Margin.of(costs[old], costs[best]).is_win else old
 
     def _decide(self, timings: Sequence[Timing], default: Lineup, existing: Lineup | None) -> Proof:
         [by_default] = (timing for timing in timings if timing.lineup == default)
-        eligible = [timing for timing in timings if self._allows(timing.lineup)]
+        allowed = [timing for timing in timings if self._allows(timing.lineup)]
+        if not (eligible := [timing for timing in allowed if timing.total_ms <= self._limit_ms]):
+            raise deadlines.missed(self._limit_ms, min(timing.total_ms for timing in allowed), "")
         holder = next((timing for timing in eligible if timing.lineup == (existing or default)), None)
         challengers = [timing for timing in eligible if timing is not holder]
         if holder is None:
@@ -110,7 +155,7 @@ class Finals:
         return self._selection.allows(self._section, lineup.items())
 
     def _costs(self, timing: Timing) -> Column:
-        return np.asarray(self._objective.log_cost(np.log(timing.totals_ms), energy.watts(timing.threads)))
+        return np.asarray(self._objective.log_cost(np.log(timing.totals_ms), timing.watts))
 
     def _cheapest(self, timings: Sequence[Timing]) -> Timing:
         return timings[cheapest(list(map(self._costs, timings)))]

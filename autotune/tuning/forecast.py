@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from autotune import folders
+from autotune.energy.estimate import Given, fitted
 from autotune.engine import system
 from autotune.errors import AutotuneError
 from autotune.files import StrPath
@@ -30,6 +31,7 @@ class Forecast:
     problem: Problem
     config: Config
     times_ms: tuple[float, float, float]  # the prediction, then its 95% interval
+    watts: float  # estimated
 
 
 def forecasts(
@@ -40,23 +42,26 @@ def forecasts(
     top: int,
     db: StrPath | None,
     cost_model: StrPath | None,
+    given: Given,
 ) -> list[Forecast]:
     """For each distinct problem, the `top` quickest candidates of each algorithm that applies."""
     target, predictor = host_target(), chosen_model(cost_model)
     space = Space.load(target, system.default_threads() if threads is None else checked_threads(threads))
     hardware, refinement = Hardware.of(system.this_machine(target), target), Refinement()
+    estimate = fitted((), given)
     if db is not None or folders.default_database().exists():
         contents = read(folders.default_database() if db is None else db, hardware.machine, MOST_ROWS)
         hardware = Hardware.of(hardware.machine, target, contents.limits.get(hardware.machine))
+        estimate = fitted((trial for _, trial in contents.trials), given)
         refinement = Refinement(
             evidence_of(samples(contents.trials, lambda _: hardware), predictor), predictor.features
         )
     layers = _layers(model, batch_size, sizes)
     names = {problem: name for name, problem in reversed(layers)}
     return [
-        Forecast(names[problem], problem, *found)
+        Forecast(names[problem], problem, config, times_ms, estimate.watts(config.threads))
         for problem in dict.fromkeys(problem for _, problem in layers)
-        for found in _quickest(problem, space, hardware, predictor, refinement, top)
+        for config, times_ms in _quickest(problem, space, hardware, predictor, refinement, top)
     ]
 
 

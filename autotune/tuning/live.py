@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autotune.energy.estimate import Estimate
 from autotune.engine.blueprint import Blueprint
 from autotune.engine.program import Program
 from autotune.engine.team import Team
@@ -13,7 +14,7 @@ from autotune.graph.ops import Graph
 from autotune.jit.cache import CodeCache
 from autotune.plan import PlanLayer, TunedSize
 from autotune.predict.hardware import Hardware
-from autotune.problem import Lineup, Unit
+from autotune.problem import ESTIMATED, Lineup, Unit
 from autotune.tuning.contests import Entry, contests, lineup_of
 from autotune.tuning.entries import Figures, entries
 from autotune.tuning.shortlists import Option, Shortlists
@@ -53,11 +54,15 @@ class LiveRace:
         self._runs: list[list[np.ndarray]] = [[] for _ in self._programs]
 
     @property
+    def runs(self) -> int:
+        return sum(map(len, self._runs))
+
+    @property
     def is_over(self) -> bool:
-        return sum(map(len, self._runs)) >= RUNS
+        return self.runs >= RUNS
 
     def run(self, feed: Mapping[str, Any], team: Team) -> dict[str, Any]:
-        turn = sum(map(len, self._runs)) % len(self._programs)
+        turn = self.runs % len(self._programs)
         times = np.zeros(len(self._programs[turn].parts))
         outputs = self._programs[turn].run(feed, team, times)
         self._runs[turn].append(times)
@@ -76,9 +81,14 @@ class LiveRace:
         figures: dict[Unit, Figures] = {}
         for number, (options, pick) in enumerate(zip(self._options, picks, strict=True)):
             ours = [timing for timing, tried in zip(timings, self._picks, strict=False) if tried[number] == pick]
-            for (unit, _), time_ms in zip(options[pick].entry, options[pick].times_ms, strict=True):
+            for (unit, config), time_ms in zip(options[pick].entry, options[pick].times_ms, strict=True):
                 measured = float(np.median([timing.of([unit]) for timing in ours])) if ours else None
-                figures[unit] = Figures(measured or time_ms, "measured" if ours else "predicted")
+                figures[unit] = Figures(
+                    measured or time_ms,
+                    "measured" if ours else "predicted",
+                    Estimate().watts(config.threads),
+                    ESTIMATED,
+                )
         lineup = self._lineup(picks)
         size = TunedSize(self._shapes, None, None, None, None)
         return Standing(lineup, entries(self._layers, lineup, figures.__getitem__), size)

@@ -29,9 +29,14 @@ class Margin(NamedTuple):
         return cls(float(np.median(ratios)), float(ratios[outside]), float(ratios[-1 - outside]), count)
 
     @property
+    def has_interval(self) -> bool:
+        """Otherwise `low` and `high` are just the extremes."""
+        return self.rounds >= _FEWEST_ROUNDS
+
+    @property
     def is_win(self) -> bool:
         """A few rounds that all agree count only if the gain is large."""
-        return self.low > 0 and self.median > _SMALLEST_GAIN * (1 if self.rounds >= _FEWEST_ROUNDS else 10)
+        return self.low > 0 and self.median > _SMALLEST_GAIN * (1 if self.has_interval else 10)
 
     @property
     def is_loss(self) -> bool:

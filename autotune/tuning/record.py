@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 
-from autotune.energy import estimate as energy
 from autotune.kernels.algorithm import Schedule
 from autotune.learning.samples import usual_drift
 from autotune.predict.candidates import Candidate
-from autotune.problem import Trial
+from autotune.problem import Reading, Trial
 
 _STALE_REFERENCE = 1.25  # times the best
 
@@ -17,11 +17,14 @@ class Record:
         self.faulty: set[Schedule] = set()  # at any thread count
         self._timed: dict[int, list[tuple[Candidate, Trial]]] = defaultdict(list)
         self._drifts: dict[int, float] = {}
+        self._readings: dict[tuple[Hashable, object], Reading] = {}
 
     def add(self, candidate: Candidate, trial: Trial) -> None:
         if trial.status == "ok":
             self._timed[trial.config.threads].append((candidate, trial))
             self._drifts.pop(trial.config.threads, None)
+            if reading := trial.reading:
+                self._readings[candidate.key, reading.meter] = reading
         else:
             self.faulty.add(candidate.schedule)
 
@@ -32,10 +35,9 @@ class Record:
             self._drifts[threads] = usual_drift(each for _, each in self._timed[threads])
         return trial.steady_time_ms * self._drifts[threads]
 
-    def watts(self, threads: int) -> float:
-        """For a candidate that has not been timed."""
-        rows = self._timed[threads]
-        return rows[-1][1].watts if rows else energy.watts(threads)
+    def reading(self, candidate: Candidate, meter: tuple[str, str] | None) -> Reading | None:
+        """The newest."""
+        return self._readings.get((candidate.key, meter)) if self._readings else None
 
     def reference(self, threads: int) -> tuple[Candidate, Trial] | None:
         """What to time new candidates beside. It is the same as last time, unless that has fallen far behind.

@@ -1,27 +1,32 @@
 """Spending the budget: which candidates of which problems are measured next, and when that is no longer worth it."""
 
-import functools
 import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
+from autotune.energy import estimate
 from autotune.learning.samples import is_current, samples
 from autotune.predict.candidates import Candidate
-from autotune.problem import Problem, Trial
+from autotune.problem import Config, Problem, Trial
 from autotune.store import Store
 from autotune.tuning.contests import Contest
+from autotune.tuning.objective import OBJECTIVES, Objective
 from autotune.tuning.refinement import MOST_ROWS, Evidence, Refinement, evidence_of
-from autotune.tuning.search import Search, Setting
+from autotune.tuning.search import Search
+from autotune.tuning.setting import Setting
 
 _PROBLEMS_A_ROUND = 4
 _TURN, _EXHAUSTIVE_TURN = 4, 12  # candidates
+_TRIES_TO_OPEN = 3  # for an algorithm whose favourites fail
 # A turn is taken if it is expected to save this share of its problem's cost, and this of the network's each second.
 _LEAST_GAIN, _LEAST_GAIN_A_SECOND = 0.003, 2e-4
 _FUSION_DOUBT = 0.06
-
+# The most of the time that is kept for a meter's finalists: when energy decides, and when it is only recorded.
+_METER_SHARES = 0.6, 0.15
 
 # When nothing is left to gain, or to measure. "never" goes on as "early" would have, for studying the search.
 Stop = Literal["early", "exhausted", "never"]
@@ -33,8 +38,24 @@ class Timer(Protocol):
     def prepare(self, candidates: Sequence[Candidate]) -> None: ...
 
     def measure(
-        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None
+        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None, finalists: bool = False
     ) -> Iterator[tuple[Candidate, Trial]]: ...
+
+
+@dataclass(frozen=True)
+class _Spell:
+    """Some time on a bench."""
+
+    bench: Timer
+    deadline: float
+    tick: Callable[[], None]
+
+    @property
+    def is_over(self) -> bool:
+        return time.perf_counter() >= self.deadline
+
+    def part(self, share: float) -> "_Spell":
+        return replace(self, deadline=(now := time.perf_counter()) + share * (self.deadline - now))
 
 
 class Rounds:
@@ -48,46 +69,95 @@ class Rounds:
         self._best_ms: dict[Problem, float] = {}
         self._gains: dict[Problem, float] = {}
         self._recall()
+        worth = self._worth()
+        self._heaviest_first = sorted(self.searches.values(), key=lambda search: -worth.get(search.problem, 0))
+
+    @property
+    def is_metered(self) -> bool:
+        """Whether every problem has readings of its leaders, so that energy can be ranked by readings alone."""
+        searches = [search for search in self.searches.values() if search.has_candidates()]
+        has_meter = self._setting.power.meter is not None
+        return has_meter and all(search.has_metered_leaders() for search in searches)
 
     def run(self, bench: Timer, deadline: float, tick: Callable[[], None], stop: Stop) -> bool:
-        """Whether it ended before the deadline, with nothing left to gain or nothing left to measure."""
-        measure, worth = functools.partial(self._measure, bench, deadline, tick), self._worth()
-        searches = sorted(self.searches.values(), key=lambda search: -worth[search.problem])
-        most = self._setting.space.thread_counts[-1]
+        """Whether the search ended before its time was up, with nothing left to gain or nothing left to measure."""
+        setting, searches, whole = self._setting, self._heaviest_first, _Spell(bench, deadline, tick)
+        most, by_energy = setting.space.thread_counts[-1], bool(setting.objective.watts_power)
+        # However short the budget, each run leaves something to build on.
+        unmeasured = [search for search in searches if not search.is_measured]
+        self._open(replace(whole, deadline=math.inf), unmeasured[:1], most)
+        spell = replace(whole, deadline=deadline - self._metering_seconds(deadline, by_energy))
+        if by_energy:  # the estimate guides the search, so fit it to this machine first
+            self._open(spell, searches[:1], 1)
+            self._meter(spell, searches[:1])
+        self._open(spell, searches, most)
+        if by_energy:
+            self._open(spell, searches, 1)
+        ended = not setting.max_latency_ms or self._improve(spell.part(0.5), OBJECTIVES["time"], stop)
+        ended &= self._improve(spell, setting.objective, stop)
+        self._open(spell, searches, 1)  # for other objectives, and for those who study the rows
+        self._refine(regardless=True)
+        self._meter(whole, searches)
+        return ended
 
-        def open_all(threads: int) -> None:
-            for start in range(0, len(searches), _PROBLEMS_A_ROUND):
-                if time.perf_counter() < deadline:
-                    measure([search.openers(threads) for search in searches[start : start + _PROBLEMS_A_ROUND]])
+    def meter_these(
+        self, bench: Timer, deadline: float, tick: Callable[[], None], choices: Iterable[tuple[Problem, Config]]
+    ) -> None:
+        for problem, config in dict.fromkeys(choices):
+            if self._setting.power.gauge and not (row := self.searches[problem].appraise(config)).reading:
+                self._measure(_Spell(bench, deadline, tick), [[row.candidate]], finalists=True)
 
-        if searches and not self.reused:  # however short the budget, a first run leaves something to build on
-            self._measure(bench, math.inf, tick, [searches[0].openers(most)])
-        open_all(most)
-        active, size = list(searches), _EXHAUSTIVE_TURN if stop == "exhausted" else _TURN
+    def _open(self, spell: _Spell, searches: Sequence[Search], threads: int) -> None:
+        for start in range(0, len(searches), _PROBLEMS_A_ROUND):
+            for _ in range(_TRIES_TO_OPEN):
+                if not spell.is_over:
+                    self._measure(
+                        spell, [each.openers(threads) for each in searches[start : start + _PROBLEMS_A_ROUND]]
+                    )
+
+    def _improve(self, spell: _Spell, objective: Objective, stop: Stop) -> bool:
+        active, size = list(self._heaviest_first), _EXHAUSTIVE_TURN if stop == "exhausted" else _TURN
+        self._gains.clear()
         for number in itertools.count():
             if number == 1:  # shows how this machine scales, before much is decided on that
-                measure([search.openers(1) for search in searches[:1]])
-            if time.perf_counter() >= deadline:
-                return False
-            self._refine()
-            turns = {
-                search: search.propose(size, stop == "exhausted")
-                for search in self._next(active, size, stop != "early")
-            }
-            if not turns:
+                self._open(spell, self._heaviest_first[:1], 1)
+            if spell.is_over:
                 break
+            self._refine()
+            chosen = self._next(active, size, objective, stop != "early")
+            if not (turns := {search: search.propose(size, objective, stop == "exhausted") for search in chosen}):
+                return True
             active = [search for search in active if turns.get(search, True)]
-            measure(list(turns.values()))
-        open_all(1)  # for the objectives that want fewer threads, and for those who study the rows
-        return time.perf_counter() < deadline
+            self._measure(spell, list(turns.values()))
+        return False
 
-    def _next(self, active: Sequence[Search], size: int, regardless: bool) -> list[Search]:
+    def _metering_seconds(self, deadline: float, by_energy: bool) -> float:
+        """A quick meter reads candidates as they are timed, so it needs time only for those on record from before."""
+        if not (gauge := self._setting.power.gauge):
+            return 0
+        finalists = sum(
+            len(search.unmetered(leaders_only=False))
+            if search.is_measured
+            else gauge.is_slow * 2 * len(search.algorithms)
+            for search in self.searches.values()
+        )
+        return min(finalists * (gauge.seconds + 0.1), _METER_SHARES[not by_energy] * (deadline - time.perf_counter()))
+
+    def _meter(self, spell: _Spell, searches: Sequence[Search]) -> None:
+        """The leaders come first, as they are what energy can be ranked by. A new timing may change who they are."""
+        for stages in (True, True), (False, True):
+            for search, leaders_only in itertools.product(searches, stages):
+                if self._setting.power.gauge and not spell.is_over:
+                    self._measure(spell, [search.unmetered(leaders_only)], finalists=True)
+        self._fit_the_estimate()
+
+    def _next(self, active: Sequence[Search], size: int, objective: Objective, regardless: bool) -> list[Search]:
         """Those whose turns are expected to save the network most for each second that they take."""
         worth, rates = self._worth(), {}
-        for search in active:
+        for search in (search for search in active if search.problem in worth):
             if (problem := search.problem) not in self._gains:
-                self._gains[problem] = search.outlook(size)
-            gain = self._gains[problem] + regardless * _LEAST_GAIN / (1 + search.trials / size)
+                self._gains[problem] = search.outlook(size, objective)
+            gain = self._gains[problem] + regardless * _LEAST_GAIN / (1 + len(search.trials) / size)
             # Compiling, checking and some ten runs. A formula, as the clock would make no two searches alike.
             rate = gain * worth[problem] / (size * (0.04 + 0.012 * self._best_ms[problem]))
             if regardless or (gain >= _LEAST_GAIN and rate >= _LEAST_GAIN_A_SECOND):
@@ -97,12 +167,13 @@ class Rounds:
     def _worth(self) -> dict[Problem, float]:
         """Each problem's share of the network's time. A chain and its layers count by how likely each is to be used."""
         for problem, search in self.searches.items():
-            if problem not in self._best_ms:
-                self._best_ms[problem] = search.ranking()[0].time_ms
+            # Layers can run apart if their chain has nothing that works.
+            if problem not in self._best_ms and (len(problem.chain) == 1 or search.has_candidates()):
+                self._best_ms[problem] = search.ranking(OBJECTIVES["time"])[0].time_ms
         worth: dict[Problem, float] = defaultdict(float)
         for contest in self._contests:
             fused = 0.0
-            if len(contest.members) > 1 and (joined := contest.joined) in self.searches:
+            if len(contest.members) > 1 and (joined := contest.joined) in self._best_ms:
                 lead = math.log(sum(self._best_ms[member] for member in contest.members) / self._best_ms[joined])
                 fused = (1 + math.tanh(lead / _FUSION_DOUBT / 2)) / 2
                 worth[joined] += len(contest.spans) * fused * self._best_ms[joined]
@@ -111,53 +182,53 @@ class Rounds:
         total = sum(worth.values())
         return {problem: time_ms / total for problem, time_ms in worth.items()}
 
-    def _measure(
-        self, bench: Timer, deadline: float, tick: Callable[[], None], turns: Sequence[Sequence[Candidate]]
-    ) -> None:
+    def _measure(self, spell: _Spell, turns: Sequence[Sequence[Candidate]], finalists: bool = False) -> None:
         everyone = [candidate for turn in turns for candidate in turn]
-        if not everyone or time.perf_counter() >= deadline:
+        if not everyone or spell.is_over:
             return
-        bench.prepare(everyone)
+        spell.bench.prepare(everyone)
         for turn in filter(None, turns):
             search = self.searches[turn[0].problem]
             for threads in sorted({candidate.config.threads for candidate in turn}, reverse=True):
-                if time.perf_counter() >= deadline:
+                if spell.is_over:
                     return
                 heat = [candidate for candidate in turn if candidate.config.threads == threads]
-                for candidate, trial in bench.measure(heat, search.record.reference(threads)):
+                for candidate, trial in spell.bench.measure(heat, search.record.reference(threads), finalists):
                     self._store.add(self._setting.hardware.machine, trial)
                     search.add(candidate, trial)
                     self.measured += 1
                     self.failed += trial.status != "ok"
-                self._best_ms.pop(search.problem, None)
-                self._gains.pop(search.problem, None)
-                tick()
+                    self._best_ms.pop(search.problem, None)
+                    self._gains.pop(search.problem, None)
+                    if finalists:  # each may have taken seconds
+                        spell.tick()
+                        if spell.is_over:
+                            return
+                spell.tick()
 
-    def _refine(self) -> None:
+    def _refine(self, regardless: bool = False) -> None:
         """Again whenever the rows have grown by a third."""
         rows = self.measured + self.reused + sum(len(each.errors) for each in self._others)
-        if rows > self._refined_at * 4 / 3:
+        if regardless or rows > self._refined_at * 4 / 3:
             ours = (each for search in self.searches.values() for each in search.evidence())
             refinement, self._refined_at = Refinement([*self._others, *ours], self._setting.model.features), rows
             for search in self.searches.values():
                 search.refinement = refinement
             self._gains.clear()
 
-    def finish(self) -> None:
-        """Let the last rows count for the problems that the budget did not reach."""
-        self._refined_at = 0
-        self._refine()
+    def _fit_the_estimate(self) -> None:
+        self._setting.power.learn(self._store.metered(self._setting.hardware.machine, estimate.MOST_ROWS))
 
     def _recall(self) -> None:
         """This machine's rows for these problems count as measured. Its other rows refine the cost model."""
         hardware, model = self._setting.hardware, self._setting.model
         for machine, trial in self._store.trials(hardware.machine, self.searches):
-            if is_current(machine, trial) and (
-                candidate := Candidate.settle(trial.problem, trial.config, hardware.target)
-            ):
+            candidate = Candidate.settle(trial.problem, trial.config, hardware.target)
+            if candidate and is_current(machine, trial):
                 self.searches[trial.problem].add(candidate, trial)
                 self.reused += 1
         newest = self._store.trials(hardware.machine, newest=MOST_ROWS + self.reused)
         others = samples([row for row in newest if row[1].problem not in self.searches], lambda _: hardware)
         self._others = list(evidence_of(others, model))
+        self._fit_the_estimate()
         self._refine()

@@ -1,11 +1,15 @@
 """From the rankings of layers timed alone to whole line-ups."""
 
 import math
-from collections.abc import Iterable, Mapping
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from autotune.problem import Config, Lineup, Problem, Unit
+from autotune.problem import MAX_THREADS, Config, Lineup, Problem, Unit
+from autotune.tuning import deadline
 from autotune.tuning.contests import Contest, Entry, lineup_of, rivals
-from autotune.tuning.search import Ranked, Search, Setting
+from autotune.tuning.knowledge import Knowledge, Ranked
+from autotune.tuning.objective import OBJECTIVES, Objective
 from autotune.tuning.workload import Section
 
 FINALISTS = 5
@@ -16,49 +20,89 @@ _CLOSE_FUSION = 0.2  # wider, as fusing changes what the caches hold, which laye
 _TIE = 0.03  # for layers that have no network to be timed in
 
 
+@dataclass(frozen=True)
 class Selection:
-    def __init__(self, searches: Mapping[Problem, Search], setting: Setting) -> None:
-        self._searches, self._objective = searches, setting.objective
+    searches: Mapping[Problem, Knowledge]
+    objective: Objective
+    is_metered: bool  # so that energy is ranked by readings alone. Otherwise it is by the estimate alone
+    takes_guesses: bool = False  # whether predictions compete with measurements
+    most_threads: int = MAX_THREADS
 
     def allows(self, section: Section, choices: Iterable[tuple[Unit, Config]]) -> bool:
         """Whether the plan may take these, which come from somewhere else than the search."""
-        found = ((self._searches.get(section.problem(unit)), config) for unit, config in choices)
+        found = ((self.searches.get(section.problem(unit)), config) for unit, config in choices)
         return all(search is not None and search.allows(config) for search, config in found)
 
     def lineup(self, section: Section, place: int) -> Lineup:
         """The best by the rankings for place 0, and their rivals for later places."""
         return lineup_of([self._entry(contest, place) for contest in section.contests])
 
+    def ladder(self, section: Section, thread_counts: Sequence[int]) -> list[Lineup]:
+        """The most frugal, the fastest, and the fastest within each smaller thread count."""
+        by_time = (replace(self, objective=OBJECTIVES["time"], most_threads=count) for count in thread_counts[::-1])
+        return [selection.lineup(section, 0) for selection in (self, *by_time)]
+
+    def watts(self, section: Section, entries: Iterable[Entry]) -> dict[Entry, list[float]]:
+        """For each unit of some rival entries. They are metered only if every one of them is."""
+        rows = {entry: self._appraised(section, entry) for entry in entries}
+        is_metered = self.is_metered and all(row.reading for each in rows.values() for row in each)
+        return {entry: [row.watts(is_metered) for row in each] for entry, each in rows.items()}
+
     def without_a_race(self, section: Section, existing: Lineup | None) -> Lineup:
         """The best by the rankings, except where the existing choice seems as good."""
         entries = []
         for contest in section.contests:
-            entry, old = self._entry(contest, 0), contest.entry(existing) if existing else ()
-            is_tie = old and self.allows(section, old) and self._cost(section, old) < self._cost(section, entry) + _TIE
-            entries.append(old if is_tie else entry)
+            new, old = self._entry(contest, 0), contest.entry(existing) if existing else ()
+            if old and self.allows(section, old):
+                ours, theirs = (self._log_cost(way) for way in self._ways(section, [new, old]))
+                new = old if theirs < ours + _TIE else new
+            entries.append(new)
         return lineup_of(entries)
 
-    def _cost(self, section: Section, entry: Entry) -> float:
-        return self._together([self._searches[section.problem(unit)].appraise(config) for unit, config in entry])
+    def within(self, section: Section, thread_counts: Sequence[int], limit_ms: float) -> Lineup:
+        """By the layers' times alone, for when there is no network to time."""
+        ladder = self.ladder(section, thread_counts)
+        spans = [span for contest in section.contests for span in contest.each_span()]
+        choices = [self._ways(section, [span.entry(lineup) for lineup in ladder]) for span in spans]
+        if (fastest := deadline.fastest_ms(choices)) > limit_ms:
+            raise deadline.missed(limit_ms, fastest, ", by the convolutions' own measured or predicted times")
+        return deadline.within(choices, limit_ms)
 
-    def _together(self, parts: list[Ranked]) -> float:
-        time_ms, energy_mj = sum(part.time_ms for part in parts), sum(part.time_ms * part.watts for part in parts)
-        return float(self._objective.log_cost(math.log(time_ms), energy_mj / time_ms))
+    def _appraised(self, section: Section, entry: Entry) -> list[Ranked]:
+        return [self.searches[section.problem(unit)].appraise(config) for unit, config in entry]
+
+    def _ways(self, section: Section, entries: Sequence[Entry]) -> list[deadline.Way]:
+        watts = self.watts(section, entries)
+        times = {entry: [row.time_ms for row in self._appraised(section, entry)] for entry in watts}
+        energies = {entry: sum(map(operator.mul, times[entry], watts[entry])) for entry in watts}
+        return [deadline.Way(entry, sum(times[entry]), energies[entry]) for entry in entries]
+
+    def _log_cost(self, way: deadline.Way) -> float:
+        return float(self.objective.log_cost(math.log(way.time_ms), way.energy_mj / way.time_ms))
+
+    def _ranking(self, problem: Problem) -> list[Ranked]:
+        rows = self.searches[problem].ranking(self.objective, self.is_metered, self.takes_guesses, self.most_threads)
+        return rows or self.searches[problem].ranking(self.objective, self.is_metered)
 
     def _entry(self, contest: Contest, place: int) -> Entry:
-        if len(contest.members) > 1 and contest.joined in self._searches:
-            fused, *apart = (self._searches[problem].ranking()[0] for problem in (contest.joined, *contest.members))
-            lead = self._together(apart) - fused.log_cost
+        if len(contest.members) > 1 and (search := self.searches.get(contest.joined)) and search.has_candidates():
+            fused, *apart = (self._ranking(problem)[0] for problem in (contest.joined, *contest.members))
+            lead = self._together(apart) - self._together([fused])
             if (lead > 0) != (place == _CONTRARY and abs(lead) < _CLOSE_FUSION):
                 return contest.fused(self._finalist(contest.joined, place * (lead > 0)))
             place *= lead <= 0
         return contest.apart([self._finalist(member, place) for member in contest.members])
 
+    def _together(self, parts: Sequence[Ranked]) -> float:
+        energy_mj = sum(part.time_ms * part.watts(self.is_metered) for part in parts)
+        return self._log_cost(deadline.Way((), sum(part.time_ms for part in parts), energy_mj))
+
     def _finalist(self, problem: Problem, place: int) -> Config:
-        ranking = self._searches[problem].ranking()
+        ranking = self._ranking(problem)
         if place == _BY_PIXELS:
             # If all layers divide pixels, a thread finds its inputs in its own cache. Only a network shows that.
-            found = (row.candidate for row in ranking if row.candidate.config.threads > 1)
+            threads = ranking[0].candidate.config.threads
+            found = (row.candidate for row in ranking if row.candidate.config.threads == threads > 1)
             by_pixels = next((candidate for candidate in found if candidate.work.pixels_outer), None)
             if by_pixels and by_pixels is not ranking[0].candidate:
                 return by_pixels.config

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from autotune.engine.program import Part
 from autotune.predict.estimate import Column
-from autotune.problem import Lineup, Unit
+from autotune.problem import ESTIMATED, Lineup, Reading, Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +17,9 @@ class Timing:
     parts: Sequence[Part]
     threads: int  # the most that any part used
     parts_ms: NDArray[np.float64]  # [round][part]
+    estimated_watts: float = 0
+    busy_cores: float = 1  # on average
+    readings: Sequence[Reading] = ()
 
     @property
     def totals_ms(self) -> Column:
@@ -25,6 +28,15 @@ class Timing:
     @property
     def total_ms(self) -> float:
         return float(np.median(self.totals_ms))
+
+    @property
+    def watts(self) -> Column:
+        """For each round. There are fewer readings than rounds, so they repeat."""
+        return np.resize([reading.watts for reading in self.readings] or self.estimated_watts, len(self.parts_ms))
+
+    @property
+    def energy_source(self) -> str:
+        return self.readings[0].source if self.readings else ESTIMATED
 
     def of(self, units: Collection[Unit]) -> Column:
         """Their time together in each round."""

@@ -1,7 +1,9 @@
 """Timing line-ups inside the running network, where caches and neighbours are real."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,20 +13,24 @@ from autotune.engine.program import Program
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
 from autotune.graph.ops import Graph
-from autotune.problem import Lineup
+from autotune.problem import Lineup, Reading
+from autotune.tuning.setting import Setting
 from autotune.tuning.timing import Timing
 from autotune.tuning.workers import Workers
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 100
+_MOST_READINGS = 15
 _QUICK_SECONDS = 0.015  # a quicker network's data would have stayed in cache, so each timed run follows an untimed one
 
 
 class Track:
     """One graph, on which programs with different choices run in turn."""
 
-    def __init__(self, graph: Graph, threads: int, workers: Workers, team: Team, seed: int) -> None:
-        self._graph, self._threads, self._workers, self._team = graph, threads, workers, team
-        self._weights, self._programs, self._random = PackedWeights(), list[Program](), np.random.default_rng(seed)
+    def __init__(self, graph: Graph, setting: Setting, workers: Workers, team: Team) -> None:
+        self._graph, self._workers, self._team, self._power = graph, workers, team, setting.power
+        self.thread_counts, self._saves_energy = setting.space.thread_counts, bool(setting.objective.watts_power)
+        self._weights, self._programs = PackedWeights(), list[Program]()
+        self._random = np.random.default_rng(setting.seed)
         self._feed = {
             name: self._random.standard_normal(slot.shape).astype(slot.dtype)
             if slot.dtype is not None and slot.dtype.kind == "f"
@@ -37,7 +43,10 @@ class Track:
         for program in self._programs:
             if program.lineup == lineup:
                 return program
-        blueprint = Blueprint(self._graph, lineup, self._threads, self._workers.cache.target)
+        # As a Session will run the plan.
+        used = max((config.threads for config in lineup.values()), default=1)
+        threads = used if self._saves_energy else self.thread_counts[-1]
+        blueprint = Blueprint(self._graph, lineup, threads, self._workers.cache.target, naps=self._saves_energy)
         self._workers.compile(step.kernel for step in blueprint.steps)
         self._programs.append(program := Program(blueprint, self._workers.cache, self._weights))
         program.run(self._feed, self._team)
@@ -46,6 +55,10 @@ class Track:
     def keep(self, lineups: Sequence[Lineup]) -> None:
         """Free all the other programs."""
         self._programs = [program for program in self._programs if program.lineup in lineups]
+
+    @property
+    def reading_seconds(self) -> float:
+        return self._power.gauge.seconds if self._power.gauge else 0
 
     def turn_seconds(self, run_seconds: float) -> float:
         return run_seconds * (1 + (run_seconds < _QUICK_SECONDS))
@@ -67,7 +80,27 @@ class Track:
             now = time.perf_counter()
             if len(rounds) >= _FEWEST_ROUNDS and now + (now - start) / len(rounds) > deadline:
                 break
-        return [
-            Timing(program.lineup, program.parts, program.threads, np.array(times))
-            for program, *times in zip(programs, *rounds, strict=True)
-        ]
+        return [self._timing(program, np.array(times)) for program, *times in zip(programs, *rounds, strict=True)]
+
+    def meter(self, timings: Sequence[Timing], deadline: float, tick: Callable[[], None]) -> list[Timing]:
+        """With readings taken in turn, at least one each. If the meter fails first, none of them gets any."""
+        passes: list[list[Reading]] = []
+        while (gauge := self._power.gauge) and len(passes) < _MOST_READINGS:
+            start, readings = time.perf_counter(), []
+            for timing in timings:
+                readings.append(gauge.read(functools.partial(self.build(timing.lineup).run, self._feed, self._team)))
+                tick()
+            passes += [list(filter(None, readings))] * all(readings)
+            if 2 * time.perf_counter() - start > deadline:
+                break
+        return [replace(timing, readings=[each[index] for each in passes]) for index, timing in enumerate(timings)]
+
+    def _timing(self, program: Program, parts_ms: NDArray[np.float64]) -> Timing:
+        """Unless they nap, the threads that a native part leaves out spin, and so count as busy."""
+        spinning = not self._saves_energy
+        busy = [program.threads if spinning and part.kind == "native" else part.threads for part in program.parts]
+        shares = np.median(parts_ms, axis=0) + 1e-9
+        cores = float(np.average(busy, weights=shares)) if busy else 1
+        return Timing(
+            program.lineup, program.parts, program.threads, parts_ms, self._power.estimate.watts(cores), cores
+        )

@@ -1,9 +1,10 @@
 """What there is to tune: a model at some input sizes, or a list of shapes."""
 
 import functools
+import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +66,33 @@ def load_workload(
         return _listed(Path(source), batch_size)
     model = load_model(source, weights)
     graphs = [lower(model, shapes) for shapes in input_shapes(model, batch_size, sizes)]
-    return Workload(model.label, [Section([(op.name, op.problem) for op in graph.layers], graph) for graph in graphs])
+    return Workload(model.label, list(map(_section, graphs)))
+
+
+def load_batches(
+    source: str, batch_sizes: Sequence[int] | None, sizes: Sequence[InputSize], weights: StrPath | None
+) -> list[Workload]:
+    """A workload for each batch size at each input size. A batch size replaces a size's first number."""
+    if is_shape_list(source):
+        raise AutotuneError("a shape list has no whole network to run: give an ONNX file or a built-in's name")
+    model, found = load_model(source, weights), {}
+    for size, batch in itertools.product(sizes or [{}], batch_sizes or [0]):
+        if batch and isinstance(size, Mapping):
+            size = {name: (batch, *shape[1:]) for name, shape in size.items()}
+        elif batch and not isinstance(size, Mapping):
+            size = (batch, *size[1:])
+        [shapes] = input_shapes(model, batch or None, [size])
+        found[tuple(shapes.items())] = Workload(model.label, [_section(lower(model, shapes))])
+    return list(found.values())
+
+
+def batch_of(graph: Graph) -> int:
+    """The samples in one run: the first input's first dimension."""
+    return next((shape[0] for shape in graph.shapes.values() if len(shape) > 1), 1)
+
+
+def _section(graph: Graph) -> Section:
+    return Section([(op.name, op.problem) for op in graph.layers], graph)
 
 
 def _listed(path: Path, batch_size: int | None) -> Workload:

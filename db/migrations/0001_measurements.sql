@@ -11,6 +11,9 @@ CREATE TABLE _machine (
     l2_kb INTEGER NOT NULL,
     l3_kb INTEGER NOT NULL,
     cores INTEGER NOT NULL,
+    core_type TEXT NOT NULL,
+    frequency_mhz INTEGER NOT NULL, -- 0 unless it is held
+    power_mode TEXT NOT NULL,
     -- The best that each has been measured at, if ever.
     peak_gflops REAL,
     cache_gb_per_s REAL,
@@ -66,10 +69,15 @@ CREATE TABLE _trial (
     reference_ms REAL,
     reference_usual_ms REAL,
     energy_mj REAL,
-    energy_source TEXT
+    energy_source TEXT,
+    rails TEXT,
+    idle_watts REAL,
+    window_s REAL
 );
 
 CREATE INDEX _trial_by_problem ON _trial (problem_id, machine_id);
+
+CREATE INDEX _trial_metered ON _trial (machine_id) WHERE window_s IS NOT NULL;
 
 CREATE TABLE _layer (
     network TEXT NOT NULL,
@@ -79,9 +87,45 @@ CREATE TABLE _layer (
     UNIQUE (network, position, name, problem_id)
 );
 
+CREATE TABLE _sweep (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, -- users know a row by it, so it is never given out twice
+    uid TEXT NOT NULL UNIQUE,
+    measured_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now')),
+    machine_id INTEGER NOT NULL REFERENCES _machine,
+    network TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    inputs TEXT NOT NULL, -- a JSON object of shapes
+    batch INTEGER NOT NULL,
+    threads INTEGER NOT NULL,
+    algorithm TEXT NOT NULL,
+    gemm_layers INTEGER NOT NULL,
+    flops INTEGER NOT NULL,
+    time_ms REAL NOT NULL CHECK (time_ms > 0),
+    busy_cores REAL NOT NULL,
+    watts REAL NOT NULL CHECK (watts > 0),
+    energy_source TEXT NOT NULL,
+    rails TEXT NOT NULL,
+    idle_watts REAL,
+    window_s REAL,
+    plan TEXT NOT NULL -- as a plan's file has it
+);
+
+CREATE VIEW sweeps AS
+SELECT
+    _sweep.id AS "row", fingerprint AS machine, cpu, core_type, nullif(frequency_mhz, 0) AS frequency_mhz,
+    network, inputs, batch, threads, algorithm, gemm_layers, time_ms,
+    1e3 * batch / time_ms AS samples_per_s,
+    watts,
+    watts * time_ms / 1e3 / batch AS joules_per_sample,
+    flops / time_ms / 1e6 / watts AS gflops_per_watt,
+    energy_source, nullif(rails, '') AS rails, idle_watts, window_s, measured_at
+FROM _sweep
+JOIN _machine ON _machine.id = machine_id;
+
 CREATE VIEW machines AS
 SELECT
     fingerprint AS machine, cpu, microarchitecture, isa, features, l1_kb, l2_kb, l3_kb, cores,
+    core_type, nullif(frequency_mhz, 0) AS frequency_mhz, power_mode,
     peak_gflops, cache_gb_per_s, memory_gb_per_s, all_memory_gb_per_s
 FROM _machine;
 
@@ -99,7 +143,7 @@ SELECT
     algorithm, params, threads, generator, status, detail, time_ms,
     time_ms / coalesce(nullif(reference_ms, 0) / nullif(reference_usual_ms, 0), 1) AS steady_time_ms,
     flops / time_ms / 1e6 AS gflops,
-    spread, samples, reference_ms, energy_mj, energy_source, measured_at
+    spread, samples, reference_ms, energy_mj, energy_source, rails, idle_watts, window_s, measured_at
 FROM _trial
 JOIN _machine ON _machine.id = machine_id
 JOIN _problem ON _problem.id = problem_id;

@@ -1,0 +1,116 @@
+"""Holding the clock of some processors through cpufreq, and putting it back."""
+
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
+from pathlib import Path
+
+from autotune import sysfs
+from autotune.engine.cores import kilohertz, policies
+from autotune.errors import AutotuneError, warn
+
+_LIMITS = "scaling_min_freq", "scaling_max_freq"
+_FATAL = "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"
+_STEPS = 5  # of "all", where a driver lists no frequencies
+_UNITS = {"": 1e3, "mhz": 1e3, "ghz": 1e6, "khz": 1}
+
+
+class Clock:
+    def __init__(self, cpus: Set[int]) -> None:
+        self._policies = policies(cpus)
+        if not self._policies:
+            raise AutotuneError(
+                "this machine has no cpufreq policy, so its clock cannot be set: leave out --frequencies"
+            )
+        for path in (policy / name for policy in self._policies for name in _LIMITS):
+            if not kilohertz(path.parent, path.name) or not os.access(path, os.W_OK):
+                raise AutotuneError(f"{path} cannot be written, so the clock cannot be set: run as root")
+        self._saved: dict[Path, tuple[int, int]] = {}
+
+    def parse(self, words: Sequence[str]) -> list[int]:
+        """In kHz, from numbers of MHz or with a unit, "min", "max" and "all". Every policy must have each."""
+        lists = [
+            set(map(int, re.findall("[0-9]+", sysfs.text(p / "scaling_available_frequencies")))) for p in self._policies
+        ]
+        listed = sorted(set.intersection(*filter(None, lists))) if any(lists) else None
+        least = max(kilohertz(policy, "cpuinfo_min_freq") for policy in self._policies)
+        most = min(kilohertz(policy, "cpuinfo_max_freq") for policy in self._policies)
+        if listed == [] or (listed is None and not 0 < least <= most):
+            raise AutotuneError("these processors have no frequency in common: give --cpus one kind of them")
+        steps = listed or sorted({round(least + (most - least) * step / (_STEPS - 1)) for step in range(_STEPS)})
+        found: list[int] = []
+        for word in (word.strip().lower() for word in words):
+            match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)\s*([kmg]hz|)", word)
+            wanted = round(float(match[1]) * _UNITS[match[2]]) if match else -1
+            if named := {"all": steps, "min": steps[:1], "max": steps[-1:]}.get(word):
+                found += named
+            elif listed and (near := [each for each in listed if abs(each - wanted) < 1000]):
+                found += near[:1]
+            elif not listed and least <= wanted <= most:
+                found.append(wanted)
+            else:
+                offer = (
+                    ", ".join(f"{each / 1e3:g}" for each in listed) if listed else f"{least / 1e3:g} to {most / 1e3:g}"
+                )
+                raise AutotuneError(f"the clock cannot be held at {word!r}: choose from {offer} MHz, min, max or all")
+        return list(dict.fromkeys(found))
+
+    def hold(self, frequency_khz: int) -> None:
+        """Only inside `restoring`."""
+        for policy in self._policies:
+            self._saved.setdefault(policy, _limits(policy))
+            try:
+                _set(policy, frequency_khz, frequency_khz)
+            except OSError as error:
+                raise AutotuneError(f"the clock of {policy} cannot be set ({error.strerror})") from None
+        deadline = time.monotonic() + 2  # the kernel applies new limits in its own time
+        while not all(least == most for least, most in map(_limits, self._policies)):
+            if time.monotonic() > deadline:
+                raise AutotuneError(f"the clock does not stay at {frequency_khz / 1e3:g} MHz: something else sets it")
+            time.sleep(0.01)
+
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Puts the limits back on any exit that the process can catch."""
+
+        def leave(number: int, _: object) -> None:
+            self._restore()  # here and now, as the exception could be swallowed on its way
+            raise SystemExit(128 + number)
+
+        is_main = threading.current_thread() is threading.main_thread()
+        numbers = [getattr(signal, name) for name in _FATAL if is_main and hasattr(signal, name)]
+        ours = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+        try:
+            for number in ours:
+                signal.signal(number, leave)
+            yield
+        finally:
+            try:
+                self._restore()
+            finally:
+                self._restore()  # in case a signal cut the first short
+                for number in ours:
+                    signal.signal(number, signal.SIG_DFL)
+
+    def _restore(self) -> None:
+        for policy, (least, most) in list(self._saved.items()):
+            try:
+                _set(policy, least, most)
+            except OSError as error:
+                warn(f"the limits of {policy} cannot be put back ({error.strerror}): they were {least} and {most} kHz")
+            self._saved.pop(policy, None)
+
+
+def _limits(policy: Path) -> tuple[int, int]:
+    return kilohertz(policy, _LIMITS[0]), kilohertz(policy, _LIMITS[1])
+
+
+def _set(policy: Path, least: int, most: int) -> None:
+    """In the order that keeps the minimum at or under the maximum."""
+    writes = list(zip(_LIMITS, (least, most), strict=True))
+    for name, value in writes[::-1] if least > _limits(policy)[1] else writes:
+        (policy / name).write_text(f"{value}\n")

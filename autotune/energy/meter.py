@@ -1,0 +1,46 @@
+"""The interface that every meter has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from autotune.errors import AutotuneError
+
+
+class MeterError(AutotuneError):
+    """The meter cannot be read. The message continues a sentence that begins with its name."""
+
+
+class Absent(MeterError):
+    """The machine has no such meter at all."""
+
+
+class Meter(ABC):
+    """It gives the mean power between `start` and `stop`, while the caller keeps the load steady."""
+
+    name: str
+    rails: tuple[str, ...]  # those that it adds up
+    offered: tuple[str, ...] = ()  # all that it has, if it can tell
+    lag_s: float  # how long a new load must have lasted before it shows in full
+    window_s: float  # the shortest time from start to stop that gives a sound figure
+    counts_energy: bool = False  # so that it must move, where a sensor of power need not
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> float:
+        """Watts. It leaves the meter stopped, even if it raises."""
+
+    def close(self) -> None:  # noqa: B027
+        """Most have nothing to release."""
+
+
+def chosen(offered: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    """A rail goes by its full name or by the part after its slash, in any case. The latter may name several."""
+    found: list[str] = []
+    for name in wanted:
+        matches = [rail for rail in offered if name.lower() in (rail.lower(), rail.lower().partition("/")[2])]
+        if not matches:
+            raise MeterError(f"has no rail {name!r}: choose from {', '.join(offered)}")
+        found += matches
+    return [rail for rail in offered if rail in found]

@@ -1,0 +1,58 @@
+"""Finding and opening meters."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from autotune.energy.command import CommandMeter
+from autotune.energy.gauge import Gauge
+from autotune.energy.hwmon import open_hwmon, open_jetson
+from autotune.energy.meter import Absent, Meter, MeterError
+from autotune.energy.pmlib import PmlibMeter
+from autotune.energy.rapl import open_rapl
+from autotune.errors import AutotuneError, warn
+
+# In the order that they are tried. A Jetson's monitors show under hwmon too, but without the board's rules.
+LOCAL: dict[str, Callable[[Sequence[str]], Meter]] = {"jetson": open_jetson, "rapl": open_rapl, "hwmon": open_hwmon}
+_REMOTE: dict[str, Callable[[str, Sequence[str]], Meter]] = {"pmlib": PmlibMeter, "command": CommandMeter}
+CHOICES = "auto, none, rapl, hwmon, jetson, pmlib:HOST[:PORT]/DEVICE or command:COMMAND"
+
+
+def kind_of(choice: object) -> str:
+    kind = choice.partition(":")[0].strip().lower() if isinstance(choice, str) else None
+    if kind not in ("auto", "none", *LOCAL, *_REMOTE) or (kind not in _REMOTE and ":" in str(choice)):
+        raise AutotuneError(f"there is no meter {choice!r}: choose from {CHOICES}")
+    return kind
+
+
+def rail_names(rails: object) -> list[str]:
+    given = [] if rails is None else rails.split(",") if isinstance(rails, str) else rails
+    if not isinstance(given, list | tuple) or (rails is not None and not any(str(name).strip() for name in given)):
+        raise AutotuneError(f"rails must be a list of names, such as package-0,dram, not {rails!r}")
+    return [name for each in given if (name := str(each).strip())]
+
+
+def open_meter(choice: str, rails: Sequence[str]) -> Meter:
+    kind = kind_of(choice)
+    return LOCAL[kind](rails) if kind in LOCAL else _REMOTE[kind](choice.partition(":")[2].strip(), rails)
+
+
+@contextmanager
+def gauge_for(choice: str, rails: Sequence[str]) -> Iterator[Gauge | None]:
+    """A meter that was asked for must work. With "auto", it is the first local one that does, if any."""
+    kind, gauge, faults = kind_of(choice), None, list[str]()
+    for option in LOCAL if kind == "auto" else [] if kind == "none" else [choice]:
+        try:
+            gauge = Gauge(open_meter(option, rails))
+            break
+        except MeterError as error:
+            if kind != "auto" or not isinstance(error, Absent):
+                faults.append(f"the {kind_of(option)} meter {error}")
+    if gauge is None and (rails or kind not in ("auto", "none")):
+        raise AutotuneError("; ".join(faults) or "--rails needs a meter, and there is none: see 'autotune machine'")
+    if gauge is None and faults:
+        warn(f"{faults[0]}. Energy is estimated instead. --meter none says so without this note")
+    try:
+        yield gauge
+    finally:
+        if gauge:
+            gauge.close()

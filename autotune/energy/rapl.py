@@ -1,0 +1,39 @@
+"""RAPL, the energy counters of Intel's and AMD's processors."""
+
+import re
+from collections.abc import Sequence
+
+from autotune import sysfs
+from autotune.energy.meter import Absent, Meter, MeterError, chosen
+from autotune.energy.rails import Rail, RailMeter, number
+
+_PLATFORM = "psys"
+
+
+def open_rapl(wanted: Sequence[str]) -> Meter:
+    """By default the packages and their memory, which a package does not include, or else the whole platform."""
+    rails = _zones()
+    names = [rail.name for rail in rails]
+    usual = [name for name in names if re.fullmatch(r"package[^/]*|(.*/)?dram", name)]
+    if not any(name.startswith("package") for name in usual):
+        usual = [_PLATFORM] if _PLATFORM in names else names[:1]
+    used = chosen(names, wanted) if wanted else usual
+    for name in used:
+        outer = _PLATFORM if _PLATFORM in used else name.partition("/")[0]
+        if outer != name and outer in used and (outer == _PLATFORM or not name.endswith("/dram")):
+            raise MeterError(f"would count {name} twice, since {outer} includes it: leave one out of --rails")
+    return RailMeter("rapl", rails, used)
+
+
+def _zones() -> list[Rail]:
+    """A zone may show twice, as the MMIO interface repeats the package. The first of each name counts."""
+    root, rails = sysfs.root() / "class/powercap", dict[str, Rail]()
+    for folder in sorted(root.glob("intel-rapl*:*"), key=lambda path: ("mmio" in path.name, sysfs.natural(path))):
+        parent = sysfs.text(root / folder.name.rpartition(":")[0] / "name") if folder.name.count(":") > 1 else ""
+        name, limit = "/".join(filter(None, (parent, sysfs.text(folder / "name")))), folder / "max_energy_range_uj"
+        if name and name not in rails and (folder / "energy_uj").exists():
+            range_j = 1e-6 * number(limit) if sysfs.text(limit).isdecimal() else None
+            rails[name] = Rail(name, (folder / "energy_uj",), 1e-6, is_counter=True, range_j=range_j)
+    if not rails:
+        raise Absent(f"has no zones in {root}: on Intel or AMD hardware, load the intel_rapl_msr module")
+    return list(rails.values())

@@ -1,0 +1,59 @@
+"""A sweep's rows in the database."""
+
+import sqlite3
+from dataclasses import asdict, dataclass, fields
+
+from autotune.machine import Machine
+
+
+@dataclass(frozen=True)
+class Point:
+    """What a row is known by, beside its machine and its meter."""
+
+    network: str
+    digest: str  # of the network's operations, so that another of the same name is told apart
+    inputs: str
+    batch: int
+    threads: int
+    algorithm: str
+
+
+@dataclass(frozen=True)
+class Result:
+    gemm_layers: int  # those that the algorithm cannot take
+    flops: int
+    time_ms: float
+    busy_cores: float
+    watts: float
+    energy_source: str
+    rails: str
+    idle_watts: float | None
+    window_s: float | None
+    plan: str
+
+
+@dataclass(frozen=True)
+class SweepRow:
+    number: int
+    frequency_mhz: int
+    point: Point
+    result: Result
+
+
+def stored(connection: sqlite3.Connection, machine: Machine, point: Point, source: str, rails: str) -> SweepRow | None:
+    """The newest."""
+    key = asdict(point) | {"fingerprint": machine.fingerprint, "energy_source": source, "rails": rails}
+    row = connection.execute(
+        "SELECT _sweep.* FROM _sweep JOIN _machine ON _machine.id = machine_id "
+        f"WHERE {' AND '.join(f'{name} = :{name}' for name in key)} ORDER BY _sweep.id DESC",
+        key,
+    ).fetchone()
+    if row is None:
+        return None
+    result = Result(*(row[field.name] for field in fields(Result)))
+    return SweepRow(row["id"], machine.frequency_mhz, point, result)
+
+
+def plan_text(connection: sqlite3.Connection, number: int) -> str | None:
+    row = connection.execute("SELECT plan FROM _sweep WHERE id = ?", [min(number, 2**63 - 1)]).fetchone()
+    return None if row is None else str(row[0])

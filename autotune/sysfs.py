@@ -1,0 +1,46 @@
+"""Reading the kernel's description of the machine. `AUTOTUNE_SYSFS` stands in for /sys."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+_MOST_CPUS = 8192
+
+
+def root() -> Path:
+    return Path(os.environ.get("AUTOTUNE_SYSFS") or "/sys")
+
+
+def text(path: Path) -> str:
+    """Empty if it cannot be read."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def natural(path: Path) -> list[str]:
+    """A key that sorts hwmon2 before hwmon10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split("([0-9]+)", str(path))]
+
+
+def parse_cpus(listed: str) -> set[int] | None:
+    """From a list such as `0-3,6`. None if it is no such list."""
+    cpus: set[int] = set()
+    for part in re.split(r"[,\s]+", re.sub(r"\s*-\s*", "-", listed.strip())):
+        match = re.fullmatch("([0-9]{1,4})(?:-([0-9]{1,4}))?", part)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_CPUS:
+            return None
+        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return cpus
+
+
+def cpus_text(cpus: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for cpu in sorted(cpus):
+        if runs and runs[-1][1] == cpu - 1:
+            runs[-1][1] = cpu
+        else:
+            runs.append([cpu, cpu])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

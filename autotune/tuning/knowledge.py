@@ -1,0 +1,246 @@
+"""All that is known of one problem's candidates: predictions, measurements, and the belief that joins the two."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.errors import AutotuneError
+from autotune.predict.candidates import Candidate
+from autotune.predict.estimate import Column
+from autotune.predict.pool import Pool
+from autotune.problem import MAX_THREADS, Config, Problem, Reading, Trial
+from autotune.tuning.belief import Belief, Places, Prior
+from autotune.tuning.objective import Objective
+from autotune.tuning.record import Record
+from autotune.tuning.refinement import Evidence, Refinement
+from autotune.tuning.setting import Setting
+
+_BEST_OBSERVED, _OTHERS_OBSERVED = 128, 32  # the trials that shape the belief
+
+
+class Ranked(NamedTuple):
+    candidate: Candidate
+    log_cost: float
+    time_ms: float
+    is_measured: bool
+    estimated_watts: float
+    reading: Reading | None
+
+    def watts(self, is_metered: bool) -> float:
+        return self.reading.watts if is_metered and self.reading else self.estimated_watts
+
+
+class Knowledge:
+    """Candidates go by their places in the pool."""
+
+    def __init__(self, problem: Problem, setting: Setting) -> None:
+        self.problem, self.setting, self._space = problem, setting, setting.space
+        self.algorithms = setting.space.algorithms_for(problem)
+        self.record, self.refinement = Record(), Refinement()
+        self.pool = Pool(problem, setting.space, setting.hardware, setting.model)
+        self.trials: dict[int, Trial] = {}
+        self._climbed: set[int] = set()
+        self._is_surveyed = False
+        self._believed: tuple[object, Belief] | None = None
+
+    def add(self, candidate: Candidate, trial: Trial) -> None:
+        """Also for rows of earlier runs. Those outside this run's space can only serve as references."""
+        self.record.add(candidate, trial)
+        if (place := self.place(candidate.config)) is not None:
+            self.trials[place], self._believed = trial, None
+
+    def place(self, config: Config) -> int | None:
+        """None if it is not legal, or not in the space."""
+        if config.algorithm not in self.algorithms or config.threads > self._space.thread_counts[-1]:
+            return None
+        if config.algorithm not in self._space.overridden:
+            return self.pool.add(config)
+        self.pool.family(config.algorithm, config.threads)
+        return self.pool.find(config)
+
+    def family(self, place: int) -> tuple[str, int]:
+        config = self.pool.candidates[place].config
+        return config.algorithm, config.threads
+
+    def timed(self) -> Places:
+        return self._sound(place for place, trial in self.trials.items() if trial.status == "ok")
+
+    def untried(self) -> Places:
+        return self._sound(place for place in range(len(self.pool.candidates)) if place not in self.trials)
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self.timed().size)
+
+    def allows(self, config: Config) -> bool:
+        """Whether it is within the space, and its code is not on record as faulty."""
+        place, values = self.place(config), self._space.values.get(config.algorithm, {})
+        if config.algorithm in self._space.overridden and any(v not in values[knob] for knob, v in config.knobs):
+            return False
+        return place is not None and bool(self._sound([place]).size)
+
+    def lacks(self, algorithm: str) -> bool:
+        """Whether the space has no legal combination of its knobs."""
+        return not self.pool.family(algorithm, self._space.thread_counts[-1])
+
+    def has_candidates(self) -> bool:
+        """Any that are legal and have not failed."""
+        if not self.is_measured:
+            self.survey()
+            if not self.untried().size:
+                self.list_everything()
+        return self.is_measured or bool(self.untried().size)
+
+    def list_everything(self) -> None:
+        for name in self.algorithms:
+            for threads in self._space.thread_counts:
+                self.pool.family(name, threads)
+
+    def survey(self) -> None:
+        """List promising candidates at the most threads, and at the other counts that may be wanted."""
+        *fewer, most = self._space.thread_counts
+        self._climb(most)
+        if fewer and self.pool.candidates and not self._is_surveyed:
+            self._is_surveyed, best = True, self.pool.candidates[int(self.cautious().argmin())].config
+            places = np.array([p for n in (most, *fewer) if (p := self.place(replace(best, threads=n))) is not None])
+            quickest = self.family(places[self.cautious()[places].argmin()])[1]
+            for threads in fewer if self.setting.objective.watts_power else [quickest]:
+                self._climb(threads)
+
+    def favourites(self, threads: int) -> list[int]:
+        """The model's, of each algorithm that has had no sound trial at this thread count."""
+        done = set(map(self.family, self.timed().tolist()))
+        if not (missing := [name for name in self.algorithms if (name, threads) not in done]):
+            return []
+        self._climb(threads)
+        untried = self.untried()
+        order = untried[np.argsort(self.cautious()[untried], kind="stable")].tolist() if untried.size else []
+        firsts = (next((place for place in order if self.family(place) == (name, threads)), None) for name in missing)
+        return [place for place in firsts if place is not None]
+
+    def ranking(
+        self,
+        objective: Objective,
+        is_metered: bool = False,
+        takes_guesses: bool = False,
+        most_threads: int = MAX_THREADS,
+    ) -> list[Ranked]:
+        """What ran right, best first. If nothing has been timed, only the model's pick.
+
+        With `is_metered`, energy is ranked by readings, among those that have one. Otherwise it is by the estimate.
+        With `takes_guesses`, an untried algorithm or thread count competes if it is clearly expected to be better.
+        """
+        self._check_there_are_candidates()
+        is_metered &= bool(objective.watts_power) and self.is_measured
+        if self.is_measured:
+            places, log_times = self.timed(), self._settled_times()
+            cautious = log_times
+            counts = {self._space.thread_counts[-1], 1} if takes_guesses and not is_metered else ()
+            if guesses := [place for threads in sorted(counts) for place in self.favourites(threads)]:
+                expected, doubts = self.belief().mean[guesses], self.belief().doubts_beside(places[log_times.argmin()])
+                places, log_times = np.append(places, guesses), np.append(log_times, expected)
+                cautious = np.append(cautious, expected + doubts[guesses])
+        else:
+            places = self.untried()
+            log_times, cautious = self._prior_mean()[places], self.cautious()[places]
+        rows: list[tuple[float, Ranked]] = []
+        for place, log_time, bound in zip(places.tolist(), log_times.tolist(), cautious.tolist(), strict=True):
+            row = self._ranked(self.pool.candidates[place], log_time, place in self.trials, objective, is_metered)
+            if row.candidate.config.threads <= most_threads and (row.reading or not is_metered):
+                rows.append((row.log_cost + objective.time_power * (bound - log_time), row))
+        return [row for _, row in sorted(rows, key=lambda pair: pair[0])][: None if self.is_measured else 1]
+
+    def appraise(self, config: Config) -> Ranked:
+        """Of any legal configuration: measured if it has been, and otherwise predicted."""
+        objective, place = self.setting.objective, self.place(config)
+        if place is None or not self.is_measured:
+            pool = Pool(self.problem, self._space, self.setting.hardware, self.setting.model)
+            pool.add(config)
+            log_time = (pool.prediction.mean + self.refinement.correction(pool.prediction.basis))[0]
+            return self._ranked(pool.candidates[0], float(log_time), False, objective, False)
+        is_timed = self.timed() == place
+        log_time = self._settled_times()[is_timed][0] if is_timed.any() else self.belief().mean[place]
+        return self._ranked(self.pool.candidates[place], float(log_time), bool(is_timed.any()), objective, False)
+
+    def evidence(self) -> Iterator[Evidence]:
+        if self.is_measured:
+            places, prior = self.timed(), self._prior()
+            log_times, threads = self.observed(places), prior.threads[places]
+            for count in np.unique(threads):
+                ours, times = places[threads == count], log_times[threads == count]
+                yield Evidence.of(self.pool.prediction, ours, times, prior.doubts, prior.level_doubt)
+
+    def belief(self) -> Belief:
+        state = self.refinement, len(self.pool.candidates)
+        if not self._believed or self._believed[0] != state:
+            places = self.timed()
+            if len(places) > _BEST_OBSERVED + _OTHERS_OBSERVED:
+                costs = self.log_costs(places, self.observed(places), self.setting.objective)
+                best, others = np.split(places[np.argsort(costs, kind="stable")], [_BEST_OBSERVED])
+                places = np.append(best, others[:: len(others) // _OTHERS_OBSERVED])
+            self._believed = state, Belief(self._prior(), places, self.observed(places), self._noise(places))
+        return self._believed[1]
+
+    def cautious(self) -> Column:
+        return self.pool.cautious() + self.refinement.correction(self.pool.prediction.basis)
+
+    def observed(self, places: Places) -> Column:
+        return np.log([self.record.time_ms(self.trials[place]) for place in places])
+
+    def log_costs(self, places: Places, log_times: Column, objective: Objective) -> Column:
+        """By the estimate, which every candidate has."""
+        watts, candidates = self.setting.power.estimate.watts, self.pool.candidates
+        each = [watts(candidates[place].config.threads) for place in places] if objective.watts_power else 1
+        return np.asarray(objective.log_cost(log_times, each))
+
+    def _ranked(
+        self, candidate: Candidate, log_time: float, is_measured: bool, objective: Objective, is_metered: bool
+    ) -> Ranked:
+        power = self.setting.power
+        watts, reading = power.estimate.watts(candidate.config.threads), self.record.reading(candidate, power.meter)
+        log_cost = objective.log_cost(log_time, reading.watts if is_metered and reading else watts)
+        return Ranked(candidate, float(log_cost), math.exp(log_time), is_measured, watts, reading)
+
+    def _sound(self, places: Iterable[int]) -> Places:
+        candidates, faulty = self.pool.candidates, self.record.faulty
+        return np.fromiter((p for p in places if not faulty or candidates[p].schedule not in faulty), np.intp)
+
+    def _check_there_are_candidates(self) -> None:
+        if self.has_candidates():
+            return
+        if not self.pool.candidates:
+            raise AutotuneError(
+                f"no combination in the search space is legal for {self.problem.shape_text}: add smaller tiles"
+            )
+        raise AutotuneError(
+            f"every candidate for {self.problem.shape_text} failed, as the database's status and detail show: "
+            "allow more algorithms or a wider search space"
+        )
+
+    def _climb(self, threads: int) -> None:
+        if threads not in self._climbed:
+            self._climbed.add(threads)
+            self.pool.climb([(name, threads) for name in self.algorithms], self.cautious)
+
+    def _settled_times(self) -> Column:
+        """The belief takes the luck out of a measurement, but never overrules one."""
+        places = self.timed()
+        observed, noise = self.observed(places), self._noise(places)
+        return np.asarray(np.clip(self.belief().mean[places], observed - noise, observed + noise))
+
+    def _prior(self) -> Prior:
+        prediction, model = self.pool.prediction, self.setting.model
+        doubts, level = model.doubts(prediction, self.setting.hardware, self._space.thread_counts[-1])
+        configs = [candidate.config for candidate in self.pool.candidates]
+        algorithms = np.array([self.algorithms.index(config.algorithm) for config in configs])
+        features, threads = prediction.basis[:, : len(model.features)], np.array([c.threads for c in configs])
+        return Prior(self._prior_mean(), doubts, level, features, algorithms, threads)
+
+    def _prior_mean(self) -> Column:
+        return self.pool.prediction.mean + self.refinement.correction(self.pool.prediction.basis)
+
+    def _noise(self, places: Places) -> Column:
+        return np.asarray(0.008 + 0.03 / np.sqrt([max(1, self.trials[place].samples) for place in places]))

@@ -1,0 +1,115 @@
+"""From what a run has measured to its plan."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune.errors import warn
+from autotune.plan import Plan, PlanLayer, TunedSize
+from autotune.problem import ESTIMATED, Config, Lineup, Problem, Unit
+from autotune.tuning.entries import Figures, entries, joined
+from autotune.tuning.existing import Existing
+from autotune.tuning.finals import Proof, Verdict
+from autotune.tuning.selection import Selection
+from autotune.tuning.setting import Setting
+from autotune.tuning.workload import Section
+
+_NOTABLE_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    verdicts: list[Verdict | None]  # for each of the plan's sizes
+    measured: int
+    reused: int
+    failed: int
+    ended_early: bool
+    numpy_shares: dict[str, float]  # of the network's time, for the operators that take a notable part of it
+
+
+@dataclass(frozen=True)
+class Decision:
+    """For one section."""
+
+    section: Section
+    lineup: Lineup
+    existing: Existing | None
+    proof: Proof | None
+
+
+def unraced(section: Section, existing: Existing | None, selection: Selection, setting: Setting) -> Lineup:
+    if existing and not existing.is_measured:
+        existing = None
+    if existing and selection.takes_guesses and selection.allows(section, existing.lineup.items()):
+        warn("the existing plan was measured and stays, as a budget of 0 cannot race it: write elsewhere to compare")
+        return existing.lineup
+    if setting.max_latency_ms:
+        return selection.within(section, setting.space.thread_counts, setting.max_latency_ms)
+    return selection.without_a_race(section, existing.lineup if existing else None)
+
+
+def plan_of(label: str, decisions: Sequence[Decision], selection: Selection, setting: Setting) -> Plan:
+    listed, sizes = list[list[PlanLayer]](), list[TunedSize]()
+    for decision in decisions:
+        layers, size = _entries(decision, selection), _size(decision)
+        # An unchanged choice keeps its figures too, so that the file stays as it is, unless a meter has better ones.
+        if (old := decision.existing) and old.is_measured and decision.lineup == old.lineup:
+            pairs = zip([*layers, size], [*old.layers, old.size], strict=True)
+            if all(new.energy_source in (None, ESTIMATED, was.energy_source) for new, was in pairs if new and was):
+                layers, size = list(old.layers), old.size if old.size and old.size.time_ms else size
+        listed.append(layers)
+        sizes += filter(None, [size])
+    layers_in_all, threads = joined(listed), setting.space.thread_counts[-1]
+    if setting.objective.watts_power:  # the other operations take no more threads than the convolutions do
+        threads = max((layer.threads for layer in layers_in_all), default=threads)
+    machine, aim = setting.hardware.machine, setting.objective.name
+    return Plan(machine, layers_in_all, label, aim, threads, tuple(sizes), setting.max_latency_ms, setting.cpus)
+
+
+def numpy_shares(decisions: Sequence[Decision]) -> dict[str, float]:
+    notable: dict[str, float] = {}
+    for winner in (decision.proof.winner for decision in decisions if decision.proof):
+        shares: dict[str, float] = {}
+        for part, time_ms in zip(winner.parts, np.median(winner.parts_ms, axis=0), strict=True):
+            if part.kind == "numpy":
+                shares[part.op_type] = shares.get(part.op_type, 0) + time_ms / winner.total_ms
+        notable |= {op_type: share for op_type, share in shares.items() if share > _NOTABLE_SHARE}
+    return notable
+
+
+def _entries(decision: Decision, selection: Selection) -> list[PlanLayer]:
+    alone, proof = functools.cache(functools.partial(_alone, selection)), decision.proof
+
+    def figures(unit: Unit) -> Figures:
+        found = alone(decision.section.problem(unit), decision.lineup[unit])
+        if proof:
+            return replace(found, time_ms=float(np.median(proof.winner.of([unit]))), time_source="measured")
+        return found
+
+    return entries(decision.section.layers, decision.lineup, figures)
+
+
+def _alone(selection: Selection, problem: Problem, config: Config) -> Figures:
+    search = selection.searches[problem]
+    ours, ranking = search.appraise(config), search.ranking(selection.objective, selection.is_metered)
+    energy = ours.watts(is_metered=True), ours.reading.source if ours.reading else ESTIMATED
+    figures = Figures(ours.time_ms, "measured" if ours.is_measured else "predicted", *energy)
+    best = {row.candidate.config.algorithm: row.log_cost for row in reversed(ranking) if row.is_measured}
+    if (cost := best.pop(config.algorithm, None)) is None or not best:
+        return figures
+    rival = min(best, key=best.__getitem__)
+    return replace(figures, runner_up=rival, margin=math.expm1(best[rival] - cost))
+
+
+def _size(decision: Decision) -> TunedSize | None:
+    graph, proof = decision.section.graph, decision.proof
+    if not graph or not proof:
+        return TunedSize(graph.shapes, None, None, None, None) if graph else None
+    winner, total = proof.winner, proof.winner.total_ms
+    default_ms = total * float(np.median(proof.default.totals_ms / winner.totals_ms))
+    spent = total * float(np.median(winner.watts))
+    return TunedSize(graph.shapes, total, default_ms, spent, winner.energy_source, *proof.over_default[:3])

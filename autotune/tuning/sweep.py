@@ -1,0 +1,194 @@
+"""A whole network, tuned and then run for each algorithm, thread count, batch size and clock rate."""
+
+import functools
+import hashlib
+import json
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from autotune import folders
+from autotune.energy import meters
+from autotune.energy.estimate import MOST_ROWS, Given
+from autotune.energy.frequency import Clock
+from autotune.engine import system
+from autotune.engine.affinity import CpuList, allowed_cpus, checked_cpus, pinned
+from autotune.engine.team import Team
+from autotune.errors import AutotuneError
+from autotune.files import StrPath
+from autotune.graph.ops import Conv, Graph
+from autotune.graph.sizes import InputSize
+from autotune.jit.cache import CodeCache
+from autotune.jit.target import host_target
+from autotune.kernels.registry import ALGORITHMS, refusal
+from autotune.plan import Plan, TunedSize, plan_text
+from autotune.predict.choices import Chooser
+from autotune.predict.hardware import Hardware
+from autotune.predict.model_file import shipped_model
+from autotune.predict.space import Space, thread_counts
+from autotune.problem import ESTIMATED
+from autotune.store import Store
+from autotune.store.sweeps import Point, Result, SweepRow
+from autotune.tuning.objective import OBJECTIVES
+from autotune.tuning.power import Power
+from autotune.tuning.running import checked_budget, running
+from autotune.tuning.setting import Setting
+from autotune.tuning.timing import Timing
+from autotune.tuning.track import Track
+from autotune.tuning.tuner import Tuner
+from autotune.tuning.workers import Workers
+from autotune.tuning.workload import Workload, batch_of, load_batches
+
+BEST_OF = "best-of"
+_RACE_SECONDS = 1.5  # for each row
+_PASSES = 3  # of the meter
+
+
+@dataclass(frozen=True)
+class Grid:
+    """None is the usual: every algorithm, the usual thread counts, the model's own batch, and the clock as it is."""
+
+    algorithms: Sequence[str] | None = None
+    threads: Sequence[int] | None = None
+    batch_sizes: Sequence[int] | None = None
+    frequencies: Sequence[str] | None = None
+    sizes: Sequence[InputSize] = ()
+
+
+def run_sweep(
+    model: str,
+    weights: StrPath | None,
+    grid: Grid,
+    budget: float,
+    again: bool,
+    cpus: CpuList | None,
+    meter: str,
+    rails: str | None,
+    given: Given,
+    db: StrPath,
+) -> list[SweepRow]:
+    """Everything is checked before anything is measured or the clock is touched."""
+    started, budget, pins = time.perf_counter(), checked_budget(budget), checked_cpus(cpus)
+    known = [*ALGORITHMS, BEST_OF]
+    if unknown := [name for name in grid.algorithms or () if name not in known]:
+        raise AutotuneError(f"there is no algorithm {unknown[0]!r}: choose from {', '.join(known)}")
+    # Best-of comes last, when it has every other row's trials to choose from.
+    algorithms, rows = [name for name in known if name in (grid.algorithms or known)], list[SweepRow]()
+    with ExitStack() as stack:
+        stack.enter_context(pinned(pins))
+        counts = grid.threads or thread_counts(system.default_threads())
+        if max(counts) > (cores := system.usable_cores()):
+            raise AutotuneError(f"{max(counts)} threads cannot be timed on {cores} usable cores: give --threads fewer")
+        clock = Clock(allowed_cpus()) if grid.frequencies else None
+        frequencies = clock.parse(grid.frequencies) if clock and grid.frequencies else [0]
+        workloads = load_batches(model, grid.batch_sizes, grid.sizes, weights)
+        gauge = stack.enter_context(meters.gauge_for(meter, meters.rail_names(rails)))
+        store, progress = stack.enter_context(Store(db)), stack.enter_context(running(started, math.inf, True))
+        sweep = _Sweep(store, Power(given, gauge, meters.kind_of(meter)), given, pins, budget, again)
+        if clock:
+            stack.enter_context(clock.restoring())
+        places = [(khz, workload, threads) for khz in frequencies for workload in workloads for threads in counts]
+        for number, (khz, workload, threads) in enumerate(places, 1):
+            if clock:
+                clock.hold(khz)
+            tell = functools.partial(_tell, progress, f"setting {number} of {len(places)}")
+            rows += sweep.rows(workload, threads, algorithms, tell)
+    return rows
+
+
+def _tell(progress: Callable[[str], None], where: str, doing: str) -> None:
+    progress(f"{where}, {doing}")
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    store: Store
+    power: Power
+    given: Given
+    cpus: tuple[int, ...] | None
+    budget: float
+    again: bool
+
+    def rows(
+        self, workload: Workload, threads: int, algorithms: Sequence[str], progress: Callable[[str], None]
+    ) -> list[SweepRow]:
+        """Those that are not stored yet are tuned one by one, and then raced together."""
+        [graph], machine = workload.graphs, system.this_machine(host_target())
+        self.power.learn(self.store.metered(machine, MOST_ROWS))
+        hardware = Hardware.of(machine, host_target(), self.store.limits(machine))
+        space = replace(Space.load(host_target(), threads), stand_in="gemm")
+        setting = Setting(space, hardware, shipped_model(), OBJECTIVES["time"], 0, self.power, cpus=self.cpus)
+        gauge, points = self.power.gauge, [_point(workload, threads, name) for name in algorithms]
+        meter = (gauge.source, gauge.rails) if gauge else (ESTIMATED, "")
+        found = {point: None if self.again else self.store.sweep(machine, point, meter) for point in points}
+        plans = {point: self._tuned(workload, setting, point, progress) for point, row in found.items() if not row}
+        for (point, plan), timing in zip(plans.items(), _raced(graph, plans.values(), setting, progress), strict=True):
+            if system.this_machine(host_target()) != machine:
+                raise AutotuneError("the clock or the power mode changed during the sweep: run it again to go on")
+            found[point] = self.store.add_sweep(machine, point, _result(graph, point, plan, timing))
+        return [self._repriced(row) for row in found.values() if row]
+
+    def _tuned(self, workload: Workload, setting: Setting, point: Point, progress: Callable[[str], None]) -> Plan:
+        """For time, and with no meter: a row's energy comes from the whole network."""
+        names = tuple(ALGORITHMS) if point.algorithm == BEST_OF else (point.algorithm,)
+        setting = replace(setting, space=replace(setting.space, algorithms=names), power=Power(self.given))
+        tuner = Tuner(workload, setting, self.store, None, functools.partial(_tell, progress, point.algorithm))
+        return (tuner.run(time.perf_counter() + self.budget, False) if self.budget else tuner.predict()).plan
+
+    def _repriced(self, row: SweepRow) -> SweepRow:
+        """The estimate may have been set or fitted anew since a row was stored."""
+        if row.result.energy_source != ESTIMATED:
+            return row
+        return replace(row, result=replace(row.result, watts=self.power.estimate.watts(row.result.busy_cores)))
+
+
+def _raced(graph: Graph, plans: Iterable[Plan], setting: Setting, progress: Callable[[str], None]) -> list[Timing]:
+    machine, target = setting.hardware.machine, setting.space.target
+    layers = [(layer.name, layer.problem) for layer in graph.layers]
+    lineups = [Chooser(plan, plan.threads, target, machine).choose(layers, graph.chains) for plan in plans]
+    if not lineups:
+        return []
+    workers = Workers(CodeCache(target, folders.code_cache()), machine.cores)
+    with closing(Team(workers.cache)) as team:
+        track = Track(graph, setting, workers, team)
+        for lineup in lineups:
+            track.build(lineup)
+        until = time.perf_counter() + _RACE_SECONDS * len(lineups)
+        timings = track.race(lineups, until, lambda: progress("timing"))
+        if gauge := setting.power.gauge:
+            gauge.forget_idle()  # it depends on the clock
+        until = time.perf_counter() + (_PASSES + 0.5) * len(timings) * track.reading_seconds
+        timings = track.meter(timings, until, lambda: progress("metering"))
+    return [next(timing for timing in timings if timing.lineup == lineup) for lineup in lineups]
+
+
+def _point(workload: Workload, threads: int, algorithm: str) -> Point:
+    [graph] = workload.graphs
+    operations = [(op.op_type, str(op.problem) if isinstance(op, Conv) else "") for op in graph.ops]
+    digest = hashlib.sha256(repr([operations, [each.version for each in ALGORITHMS.values()]]).encode()).hexdigest()
+    label = workload.label.encode(errors="backslashreplace").decode()
+    return Point(label, digest[:16], json.dumps(graph.shapes), batch_of(graph), threads, algorithm)
+
+
+def _result(graph: Graph, point: Point, plan: Plan, timing: Timing) -> Result:
+    is_alone = point.algorithm != BEST_OF
+    stand_ins = sum(bool(is_alone and refusal(point.algorithm, layer.problem.chain)) for layer in graph.layers)
+    flops = sum(op.problem.flops for op in graph.ops if isinstance(op, Conv))
+    watts, first = float(np.median(timing.watts)), next(iter(timing.readings), None)
+    size = TunedSize(graph.shapes, timing.total_ms, None, watts * timing.total_ms, timing.energy_source)
+    return Result(
+        gemm_layers=stand_ins,
+        flops=flops,
+        time_ms=timing.total_ms,
+        busy_cores=timing.busy_cores,
+        watts=watts,
+        energy_source=timing.energy_source,
+        rails=first.rails if first else "",
+        idle_watts=first.idle_watts if first else None,
+        window_s=sum(reading.window_s for reading in timing.readings) or None,
+        plan=plan_text(replace(plan, sizes=(size,))),
+    )

@@ -1,0 +1,176 @@
+"""Pinning, kinds of cores, and held clocks."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from simulated import Supply, cpufreq, rapl, write
+from small_models import chain, image
+
+import autotune
+from autotune import AutotuneError, AutotuneWarning, Plan, Session
+from autotune.cli.machine import machine as machine_command
+from autotune.energy.frequency import Clock
+from autotune.engine import cores
+from autotune.engine.affinity import allowed_cpus
+from autotune.engine.system import this_machine
+from autotune.engine.team import Team
+from autotune.jit.target import host_target
+from autotune.store import query
+
+MODEL, FEED = chain(layers=((16, 3),)), {"x": image(1, 8, 12, 12)}
+*OTHERS, LAST = sorted(allowed_cpus())
+needs_two = pytest.mark.skipif(not OTHERS, reason="needs two processors")
+
+
+def limits(policy):
+    return [int((policy / f"scaling_{end}_freq").read_text()) for end in ("min", "max")]
+
+
+def hybrid(sysfs):
+    write(sysfs / "devices", {"cpu_core/cpus": ",".join(map(str, OTHERS)), "cpu_atom/cpus": LAST})
+
+
+def test_arm_cores_go_by_part_and_capacity(sysfs):
+    for cpu, (part, capacity) in enumerate([(0xD05, 400)] * 2 + [(0xD0B, 1024)] * 2):
+        files = {"regs/identification/midr_el1": f"0x00000000414f{part:03x}0", "cpu_capacity": capacity}
+        write(sysfs / f"devices/system/cpu/cpu{cpu}", files)
+    assert cores.core_type({2, 3}) == "part 0xd0b capacity 1024"
+    assert cores.core_type({0, 1, 2}) == "2 of part 0xd05 capacity 400 + 1 of part 0xd0b capacity 1024"
+
+
+def test_a_held_or_capped_clock_and_a_power_mode_each_make_another_machine(sysfs):
+    policy, seen = cpufreq(sysfs, allowed_cpus()), [this_machine(host_target())]
+    for folder, files in (
+        (policy, {"scaling_max_freq": 1190400}),
+        (policy, {"scaling_min_freq": 1190400}),
+        (policy, {"scaling_min_freq": 400000, "scaling_governor": "userspace", "scaling_setspeed": 400000}),
+        (sysfs.parent, {"var/lib/nvpmodel/status": "pmode:0002 fmode:quiet"}),
+        (sysfs, {"firmware/acpi/platform_profile": "low-power"}),
+    ):
+        write(folder, files)
+        seen.append(this_machine(host_target()))
+    assert [(each.frequency_mhz, each.power_mode) for each in seen] == [
+        *((0, ""), (0, "up to 1190 MHz"), (1190, ""), (400, "")),
+        *((400, "nvpmodel 2"), (400, "nvpmodel 2; profile low-power")),
+    ]
+    assert len({each.fingerprint for each in seen}) == len(seen)
+    assert not seen[0].cpu_differences(seen[-1])
+
+
+@needs_two
+def test_tuning_and_inference_run_where_they_are_pinned(sysfs, tmp_path, monkeypatch):
+    hybrid(sysfs)
+    run, places, everywhere = Team.run, set(), allowed_cpus()
+    monkeypatch.setattr(Team, "run", lambda *arguments: (places.add(tuple(allowed_cpus())), run(*arguments)))
+    options = {"budget": 3000, "algorithms": "im2col", "db": tmp_path / "tuning.db"}
+    autotune.tune(MODEL, cpus=str(LAST), **options).save(tmp_path / "plan.json")
+    plan = Plan.load(tmp_path / "plan.json")
+    Session(MODEL, plan).run(None, FEED)
+    assert (places, allowed_cpus()) == ({(LAST,)}, everywhere)
+    assert (plan.cpus, plan.threads, plan.machine.core_type) == ((LAST,), 1, "cpu_atom")
+    with pytest.warns(AutotuneWarning, match="tuned on cores of type 'cpu_atom', but runs on 'cpu_core'"):
+        Session(MODEL, plan, cpus=[OTHERS[0]]).run(None, FEED)
+    assert places == {(LAST,), (OTHERS[0],)}
+
+    autotune.tune(MODEL, cpus=OTHERS[0], **options)
+    kinds = "SELECT core_type, count(*) > 0 FROM measurements JOIN machines USING (machine) GROUP BY machine ORDER BY 1"
+    assert query(tmp_path / "tuning.db", kinds)[1] == [("cpu_atom", 1), ("cpu_core", 1)]
+
+
+def test_a_plan_for_processors_that_are_not_here_still_runs():
+    plan = replace(autotune.tune(MODEL, budget=0, threads=1), cpus=(4000, 4001))
+    with pytest.warns(AutotuneWarning, match="processors 4000-4001.*not pinning it"):
+        assert Session(MODEL, plan).run(None, FEED)[0].shape == (1, 16, 12, 12)
+
+
+@pytest.mark.parametrize(
+    ("listed", "words", "kilohertz"),
+    [
+        (True, "all", [400000, 1190400, 2000000]),
+        (True, "max,1190, 0.4GHz,min", [2000000, 1190400, 400000]),
+        (False, "all", [400000, 800000, 1200000, 1600000, 2000000]),
+        (False, "1234", [1234000]),
+    ],
+)
+def test_frequencies_as_users_write_them(sysfs, listed, words, kilohertz):
+    cpufreq(sysfs, [0], listed)
+    assert Clock({0}).parse(words.split(",")) == kilohertz
+
+
+@pytest.mark.parametrize(("listed", "word"), [(True, "1200"), (True, "fast"), (False, "2001"), (False, "")])
+def test_other_frequencies_are_refused_with_the_choices(sysfs, listed, word):
+    cpufreq(sysfs, [0], listed)
+    with pytest.raises(AutotuneError, match=r"choose from 400(, 1190.4,| to) 2000 MHz"):
+        Clock({0}).parse([word])
+
+
+def test_the_minimum_never_passes_the_maximum_and_other_processors_are_left_alone(sysfs, monkeypatch):
+    ours, theirs, write_text = cpufreq(sysfs, [0, 1]), cpufreq(sysfs, [2], policy=2), Path.write_text
+    write(ours, {"scaling_min_freq": 1190400})
+
+    def checked(path, text):
+        write_text(path, text)
+        assert limits(ours) == sorted(limits(ours))
+
+    monkeypatch.setattr(Path, "write_text", checked)
+    clock = Clock({1})
+    with pytest.raises(ZeroDivisionError), clock.restoring():
+        for kilohertz in 400000, 2000000, 400000:
+            clock.hold(kilohertz)
+            assert (limits(ours), limits(theirs)) == ([kilohertz] * 2, [400000, 2000000])
+        raise ZeroDivisionError
+    assert limits(ours) == [1190400, 2000000]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
+def test_a_signal_puts_the_clock_back(sysfs, number):
+    policy = cpufreq(sysfs, [0])
+    program = f"""
+import signal, time
+from autotune.energy.frequency import Clock
+signal.signal({int(number)}, signal.default_int_handler if {number == signal.SIGINT} else signal.SIG_DFL)
+clock = Clock({{0}})
+with clock.restoring():
+    clock.hold(400000)
+    print(flush=True)
+    time.sleep(300)
+"""
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        process.stdout.readline()
+        assert limits(policy) == [400000, 400000]
+        os.kill(process.pid, number)
+        assert process.wait(60)
+    assert limits(policy) == [400000, 2000000]
+
+
+def facts(*arguments):
+    shown = CliRunner().invoke(machine_command, [*arguments, "--format", "json"], catch_exceptions=False).stdout
+    return {row["item"]: (row["value"], row["detail"]) for row in json.loads(shown)}
+
+
+def test_the_machine_command_with_no_meter():
+    found = facts("--core-watts", "3")
+    assert found["peak_gflops"][0] > 0
+    assert [found[f"meter {name}"][0] for name in ("rapl", "hwmon", "jetson")] == ["absent"] * 3
+    assert found["energy_source"][0] == "estimated"
+    assert (found["static_watts"], found["core_watts"]) == ((5, "estimated, nominal"), (3, "estimated, as set"))
+
+
+def test_the_machine_command_with_meters(sysfs):
+    rapl(supply := Supply(sysfs), 0.004)
+    try:
+        found = facts("--meter", "command:/no/such/program"), facts()
+    finally:
+        supply.close()
+    assert (found[0]["meter command"][0], found[1]["meter rapl"][0]) == ("unusable", "ready")
+    assert "W at rest on package-0, package-0/dram" in found[1]["meter rapl"][1]
+    assert [each["energy_source"][0] for each in found] == ["estimated", "rapl"]
