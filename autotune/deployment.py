@@ -42,7 +42,7 @@ class Deployment:
         if ours and ours.machine.core_type and machine.core_type != ours.machine.core_type:
             here = repr(machine.core_type) if machine.core_type else "others"
             warn(f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus")
-        self._naps = ours is not None and ours.objective != "time"
+        self._is_frugal = ours is not None and ours.objective != "time"
         self.model = load_model(model, weights)
         self._chooser = Chooser(plan, self.threads, self.target, machine)
 
@@ -64,7 +64,7 @@ class Deployment:
 
     def blueprint(self, shapes: Mapping[str, Shape | None], lineup: Lineup | None = None) -> Blueprint:
         graph, lineup = self.choices(shapes) if lineup is None else (lower(self.model, shapes), lineup)
-        return Blueprint(graph, lineup, self.threads, self.target, self._naps)
+        return Blueprint(graph, lineup, self.threads, self.target, self._is_frugal)
 
     def compile(self, home: Path, batch_size: int | None, sizes: Sequence[InputSize]) -> int:
         """Write all the code for these sizes, or else the expected ones, under `home`. Gives the number of routines."""

@@ -129,6 +129,16 @@ def test_the_minimum_never_passes_the_maximum_and_other_processors_are_left_alon
     assert limits(ours) == [1190400, 2000000]
 
 
+def test_a_clock_that_stays_at_another_rate_is_an_error(sysfs, monkeypatch):
+    policy, clock = cpufreq(sysfs, [0]), Clock({0})
+    with clock.restoring(), monkeypatch.context() as patch:
+        clock.hold(400000)
+        patch.setattr(Path, "write_text", lambda *_: None)
+        with pytest.raises(AutotuneError, match="does not stay at 2000 MHz"):
+            clock.hold(2000000)
+    assert limits(policy) == [400000, 2000000]
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_a_signal_puts_the_clock_back(sysfs, number):
     policy = cpufreq(sysfs, [0])

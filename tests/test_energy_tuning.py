@@ -107,6 +107,14 @@ def test_when_a_meter_appears_the_finalists_are_measured_again_and_only_once(tun
     assert len(set(metered)) == len(metered)
 
 
+def test_a_reading_that_the_budget_has_no_room_for_is_not_taken(tune, plug_in):
+    meter = plug_in(is_slow=True)
+    meter.window_s = 10 * AMPLE
+    with pytest.warns(AutotuneWarning, match="before the rapl meter had read"):
+        assert sources(tune(objective="energy", meter="rapl")) == {"estimated"}
+    assert meter.readings == 0
+
+
 def test_a_meter_that_fails_midway_leaves_estimates_and_no_zero(tune, rows, plug_in):
     plug_in(fails_after=6)
     with pytest.warns(AutotuneWarning, match="rapl meter reads 0 W") as caught:
@@ -124,6 +132,8 @@ def test_the_estimate_can_be_set(tune, rows):
         (2, 16, "estimated", None),
     }
     assert sources(plan) == {"estimated"}
+    layer = tune(existing=plan, static_watts=30, core_watts=0).layers[0]
+    assert layer.energy_mj / layer.time_ms == pytest.approx(30)
 
 
 @pytest.fixture

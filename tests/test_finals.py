@@ -9,7 +9,7 @@ from made_up_timings import problem
 from autotune.energy.estimate import Estimate
 from autotune.engine.program import Part
 from autotune.errors import AutotuneError
-from autotune.problem import Config
+from autotune.problem import Config, Reading
 from autotune.report.tuning import verdict_line
 from autotune.tuning.finals import Finals
 from autotune.tuning.margins import Margin
@@ -36,7 +36,7 @@ class Track:
 
     keep, reading_seconds, thread_counts = build, 0, (1, 2)
 
-    def meter(self, timings, deadline, tick):
+    def meter(self, timings, *_):
         return timings
 
     def turn_seconds(self, seconds):
@@ -124,6 +124,14 @@ def test_a_deadline_buys_only_the_time_that_it_needs(limit_ms, threads):
 def test_a_deadline_that_nothing_meets_names_the_fastest_time():
     with pytest.raises(AutotuneError, match=r"the fastest achievable takes 1(19|20|21)\.?\d* ms"):
         prove([lineup(100, 50), lineup(80, 40, threads=2)], lineup(90, 45), objective="energy", limit_ms=100)
+
+
+def test_one_reading_is_one_sample_however_many_the_rounds():
+    timings = [
+        Timing({}, [], 1, np.ones((100, 1)), readings=[Reading("rapl", "", watts, 1, 1)]) for watts in (10.2, 10)
+    ]
+    margin = Margin.of(*(np.log(np.multiply(*timing.paired())) for timing in timings))
+    assert (margin.rounds, margin.is_win) == (1, False)
 
 
 def test_the_interval_holds_the_true_margin_19_times_in_20():

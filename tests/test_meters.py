@@ -114,6 +114,22 @@ def test_a_sensor_that_has_never_moved_gets_a_warning(sysfs):
         assert gauge.read(lambda: os.sched_yield()).watts == 7
 
 
+def test_a_very_slow_sensor_is_used_only_if_asked_for(sysfs):
+    files = {"name": "power_meter", "power1_average": 99_000_000, "power1_average_interval": 300_000}
+    write(sysfs / "class/hwmon/hwmon0", files)
+    with pytest.warns(AutotuneWarning, match="s a reading: give --meter hwmon"), gauge_for("auto", ()) as gauge:
+        assert gauge is None
+    with gauge_for("hwmon", ()) as gauge:
+        assert gauge.is_slow
+
+
+def test_a_power_supply_s_output_is_part_of_its_input(sysfs):
+    files = {"power1_label": "pin", "power1_input": 9, "power2_label": "pout1", "power2_input": 8}
+    write(sysfs / "class/hwmon/hwmon0", {"name": "pmbus", **files})
+    with gauge_for("auto", ()) as gauge:
+        assert gauge.rails == "pmbus/pin"
+
+
 def test_hwmon_counters_at_10_hz(supply, sysfs):
     write(sysfs / "class/hwmon/hwmon2", {"name": "amdgpu", "power1_average": 99_000_000})
     write(
@@ -146,7 +162,9 @@ def test_jetson_boards(supply, driver, board, rails, share, used):
     assert check(supply, "auto", rails, share, "jetson").rails == used
 
 
-@pytest.mark.parametrize(("rails", "share", "used"), [((), 1, "board/0,board/1"), (["1"], 0.25, "board/1")])
+@pytest.mark.parametrize(
+    ("rails", "share", "used"), [((), 1, "127.0.0.1/board/0,127.0.0.1/board/1"), (["1"], 0.25, "127.0.0.1/board/1")]
+)
 def test_pmlib(supply, server, rails, share, used):
     assert check(supply, server.address, rails, share, "pmlib").rails == used
     assert server.connections == 1
@@ -180,6 +198,15 @@ def test_a_command_that_prints_watts(supply, sysfs, streams):
     once = f"print('power:', open({str(sysfs / 'wall')!r}).read().strip(), 'mW')"
     meter = command(f"import time\nprint('ready')\nwhile True: {once}; time.sleep(0.1)" if streams else once)
     check(supply, meter, source="command")
+
+
+def test_a_command_may_fail_now_and_then_and_its_arguments_name_the_meter(tmp_path):
+    program = (
+        f"import os; p = {str(tmp_path / 'ran')!r}\nif not os.path.exists(p): open(p, 'w'); print('error 7'); exit(1)"
+    )
+    with gauge_for(command(program + "\nprint(5)"), ()) as first, gauge_for(command("print(6)"), ()) as second:
+        assert (first.idle_watts(), second.idle_watts()) == (5, 6)
+        assert first.rails != second.rails
 
 
 def test_a_command_is_ended_with_the_meter_and_one_that_stops_printing_is_reported(supply, tmp_path):

@@ -61,6 +61,7 @@ def test_any_row_can_be_saved_as_a_plan():
     assert Plan.load("p.json").sizes[0].time_ms == row["time_ms"]
 
 
+@pytest.mark.filterwarnings("ignore:there is no meter, and the estimate knows nothing of the clock")
 def test_a_sweep_that_is_cut_short_resumes_and_puts_the_clock_back(sysfs, monkeypatch):
     policy, race, held = cpufreq(sysfs, allowed_cpus()), Track.race, []
 
@@ -96,6 +97,7 @@ def test_another_network_or_a_new_meter_is_measured_anew(monkeypatch):
     assert sweep(line)[0]["row"] == 2
     monkeypatch.setitem(meters.LOCAL, "rapl", lambda rails: ThreadMeter(0.002))
     assert [(row["row"], row["watts"], row["energy_source"]) for row in sweep(line)] == [(3, 2, "rapl")]
+    assert sweep(line + " --budget 3000")[0]["row"] == 4
 
 
 def test_the_pareto_front():
@@ -120,6 +122,7 @@ def test_estimated_rows_stay_off_a_metered_front():
         ("m.onnx --threads 3", "3 threads cannot be timed"),
         ("m.onnx --batch-sizes two", "--batch-sizes must be"),
         ("fixed.onnx --batch-sizes 1,2", "batch size is fixed"),
+        ("m.onnx --input-shape 1,8,12,12 --input-shape 2,8,12,12", "one --input-shape at a time"),
         ("m.onnx --frequencies 800", "no cpufreq policy"),
         ("m.onnx --budget -1", "budget must be"),
         ("m.onnx --meter jetson", "no INA3221"),

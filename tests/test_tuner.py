@@ -124,6 +124,10 @@ def test_the_objective_picks_among_stored_rows(tune, tmp_path, monkeypatch, obje
     assert (plan.objective, plan.layers[0].threads) == (objective, threads)
 
 
+def test_a_prediction_keeps_a_small_layer_on_the_threads_of_its_neighbours(tune):
+    assert tune(chain((1, 128, 7, 7), ((32, 3),)), space=None, budget=0, threads=2).layers[0].threads == 2
+
+
 def test_a_few_poor_rows_do_not_hide_the_predictions(tune):
     tune(algorithms="im2col", space='im2col = {tile = "1x1", rows = 0, panels = 0, split = "pixels"}')
     assert {layer.time_source for layer in tune(space=None, budget=0).layers} == {"predicted"}

@@ -1,6 +1,7 @@
 """Any command that prints watts, one reading to a line. One that exits after a reading is run again."""
 
 import contextlib
+import hashlib
 import math
 import os
 import re
@@ -21,6 +22,7 @@ _READING = re.compile(
 _UNITS = {"": 1, "w": 1, "mw": 1e-3, "kw": 1e3}
 _PATIENCE_S = 12  # for its first two readings
 _PAUSE_S = 0.1  # before it is run again
+_MOST_FAILURES = 3  # runs in a row that give no reading
 _LONGEST_LINE = 4096
 
 
@@ -43,7 +45,9 @@ class CommandMeter(Meter):
             raise MeterError(f"cannot be split into words ({error})") from None
         if not self._arguments:
             raise MeterError("needs something to run, as in 'command:read-watts --every 0.1'")
-        self.rails = (os.path.basename(self._arguments[0]),)  # not its arguments, which may hold a password
+        # Its arguments tell one meter from another, but may hold a password.
+        digest = hashlib.sha256(repr(self._arguments).encode()).hexdigest()[:6]
+        self.rails = (f"{os.path.basename(self._arguments[0])}#{digest}",)
         self._readings: deque[tuple[float, float]] = deque(maxlen=100_000)
         self._failure, self._last_line, self._closing, self._lock = "", "", threading.Event(), threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
@@ -87,6 +91,7 @@ class CommandMeter(Meter):
         raise MeterError(self._failure or f"printed no two readings in {waited:.0f} s ({said})")
 
     def _read(self) -> None:
+        failures = 0
         while True:
             with self._lock:
                 if self._closing.is_set():
@@ -101,9 +106,14 @@ class CommandMeter(Meter):
                     return
             with process:
                 readings = self._listen(process)
-            if process.returncode or not readings:
+            if process.returncode and readings == 1:  # the number was part of an error message
+                readings = 0
+                with self._lock:
+                    self._readings.pop()
+            failures = 0 if readings else failures + 1
+            if failures >= _MOST_FAILURES:
                 said = f", and its last line was {self._last_line!r}" * bool(self._last_line)
-                self._failure = f"ended with status {process.returncode} after {readings} readings{said}"
+                self._failure = f"ended with status {process.returncode} and no reading{said}"
                 return
             self._closing.wait(_PAUSE_S)
 

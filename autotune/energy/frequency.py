@@ -68,9 +68,9 @@ class Clock:
             except OSError as error:
                 raise AutotuneError(f"the clock of {policy} cannot be set ({error.strerror})") from None
         deadline = time.monotonic() + 2  # the kernel applies new limits in its own time
-        while not all(least == most for least, most in map(_limits, self._policies)):
+        while not all(_is_held(policy, frequency_khz) for policy in self._policies):
             if time.monotonic() > deadline:
-                raise AutotuneError(f"the clock does not stay at {frequency_khz / 1e3:g} MHz: something else sets it")
+                raise AutotuneError(f"the clock does not stay at {frequency_khz / 1e3:g} MHz: something else limits it")
             time.sleep(0.01)
 
     @contextmanager
@@ -107,6 +107,12 @@ class Clock:
 
 def _limits(policy: Path) -> tuple[int, int]:
     return kilohertz(policy, _LIMITS[0]), kilohertz(policy, _LIMITS[1])
+
+
+def _is_held(policy: Path, frequency_khz: int) -> bool:
+    """A driver that lists no frequencies rounds to its own steps."""
+    (least, most), step = _limits(policy), 1000 if sysfs.text(policy / "scaling_available_frequencies") else 100_000
+    return least == most and abs(most - frequency_khz) < step
 
 
 def _set(policy: Path, least: int, most: int) -> None:

@@ -12,7 +12,7 @@ from autotune.energy.rails import Rail, RailMeter
 
 # Chips that watch a graphics card, a battery, a drive or a port. They are used only if --rails names them.
 _ELSEWHERE = re.compile(r"(amdgpu|radeon|nouveau|i915|xe$|bat|acad|adp|ac\d*$|nvme|ucsi|mlx|tcpm)", re.IGNORECASE)
-_TOTAL = re.compile(r"total|socket|package|system|(^|_)in$", re.IGNORECASE)
+_TOTAL = re.compile(r"total|socket|package|system|(^|_)p?in$", re.IGNORECASE)
 _JETSON_TOTALS = "POM_5V_IN", "VDD_IN"
 _AGX_ORIN = "VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"  # its fourth rail is part of the last of these
 

@@ -14,6 +14,7 @@ from autotune.errors import AutotuneError, warn
 # In the order that they are tried. A Jetson's monitors show under hwmon too, but without the board's rules.
 LOCAL: dict[str, Callable[[Sequence[str]], Meter]] = {"jetson": open_jetson, "rapl": open_rapl, "hwmon": open_hwmon}
 _REMOTE: dict[str, Callable[[str, Sequence[str]], Meter]] = {"pmlib": PmlibMeter, "command": CommandMeter}
+_MOST_SECONDS_UNASKED = 3
 CHOICES = "auto, none, rapl, hwmon, jetson, pmlib:HOST[:PORT]/DEVICE or command:COMMAND"
 
 
@@ -43,14 +44,19 @@ def gauge_for(choice: str, rails: Sequence[str]) -> Iterator[Gauge | None]:
     for option in LOCAL if kind == "auto" else [] if kind == "none" else [choice]:
         try:
             gauge = Gauge(open_meter(option, rails))
+            if kind == "auto" and not rails and (seconds := gauge.seconds) > _MOST_SECONDS_UNASKED:
+                gauge = None
+                raise MeterError(f"takes {seconds:.0f} s a reading: give --meter {option} to use it all the same")
             break
         except MeterError as error:
             if kind != "auto" or not isinstance(error, Absent):
                 faults.append(f"the {kind_of(option)} meter {error}")
     if gauge is None and (rails or kind not in ("auto", "none")):
         raise AutotuneError("; ".join(faults) or "--rails needs a meter, and there is none: see 'autotune machine'")
-    if gauge is None and faults:
-        warn(f"{faults[0]}. Energy is estimated instead. --meter none says so without this note")
+    if faults and not rails:
+        instead = gauge.source if gauge else "none"
+        outcome = f"The {instead} meter is used" if gauge else "Energy is estimated"
+        warn(f"{faults[0]}. {outcome} instead, as it is without this note under --meter {instead}")
     try:
         yield gauge
     finally:

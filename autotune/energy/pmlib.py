@@ -40,7 +40,7 @@ class PmlibMeter(Meter):
         except BaseException:
             self.close()
             raise
-        self.rails = tuple(f"{self._device}/{line}" for line in self._lines or range(lines))
+        self.rails = tuple(f"{self._server[0]}/{self._device}/{line}" for line in self._lines or range(lines))
         # The server passes its samples on a period late.
         self.lag_s, self.window_s = 2.5 * period_s, max(0.2, min(10 * period_s, max(1, 5 * period_s)))
 

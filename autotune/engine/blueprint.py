@@ -16,10 +16,15 @@ from autotune.problem import Lineup
 
 
 class Blueprint:
-    """`threads` is for the operations that no line-up covers. With `naps`, threads with nothing to do sleep."""
+    """`threads` is for the operations that no line-up covers.
 
-    def __init__(self, graph: Graph, lineup: Lineup, threads: int, target: Target, naps: bool = False) -> None:
-        self.naps = naps
+    A `frugal` program saves energy: those take no more threads than the convolutions do, and idle threads sleep.
+    """
+
+    def __init__(self, graph: Graph, lineup: Lineup, threads: int, target: Target, frugal: bool = False) -> None:
+        self.naps = frugal
+        if frugal:
+            threads = min(threads, max((config.threads for config in lineup.values()), default=1))
         self.graph, self.lineup, self._threads, self._target = graph, lineup, threads, target
         ops, self.charges = scheduled(graph, lineup, threads, target)
         self.placement = Placement(ops)

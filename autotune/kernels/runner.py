@@ -14,7 +14,7 @@ from autotune.jit.function import Function, Routine
 from autotune.jit.values import Condition, Index, Int, Pointer, choose
 
 _SPINS = 200  # before a wait gives the core away on every turn, in case the thread it waits for needs it
-_TURNS_BEFORE_NAPS, _NAP_NS = 400, 50_000
+_SPINS_BEFORE_NAPS, _NAP_NS = 2000, 50_000
 _BACK = 2**32  # one word counts the claims on the front of a share and, in these units, those on its back
 _CLOCK_MONOTONIC = "1"
 
@@ -47,7 +47,7 @@ def _libc(fn: Function, name: str, *pointers: Pointer) -> Condition:
     return Condition(fn, fn.value(f"icmp eq i32 {status}, 0"))
 
 
-def _wait(fn: Function, done: Callable[[], Condition], each_turn: Callable[[], None] = lambda: None) -> None:
+def _wait(fn: Function, done: Callable[[], Condition], give_way: Callable[[], None] | None = None) -> None:
     turns = fn.counter(0)
     with fn.forever() as leave:
         leave.when(done())
@@ -57,8 +57,10 @@ def _wait(fn: Function, done: Callable[[], Condition], each_turn: Callable[[], N
         else:
             fn.external("llvm.aarch64.isb", "void", ("i32", "15"))
         with fn.when(turns.word() > _SPINS):
-            _libc(fn, "sched_yield")
-        each_turn()
+            if give_way:
+                give_way()
+            else:
+                _libc(fn, "sched_yield")
 
 
 def _nap(fn: Function) -> None:
@@ -92,9 +94,11 @@ class Member(Routine):
         scratch = job.pointer(Job.SCRATCH) + thread * job.word(Job.SCRATCH_PITCH)
         idle_turns, is_left_out = fn.counter(0), fn.counter(0)
 
-        def nap_if_long_idle() -> None:
+        def give_way() -> None:
             idle_turns.set_word(idle_turns.word() + is_left_out.word())
-            with fn.when(idle_turns.word() > _TURNS_BEFORE_NAPS):
+            with fn.when(is_left_out.word().equals(0)):
+                _libc(fn, "sched_yield")
+            with fn.when(idle_turns.word() > _SPINS_BEFORE_NAPS):
                 _nap(fn)
 
         with _denormals_flushed(fn):
@@ -107,7 +111,7 @@ class Member(Routine):
                     is_left_out.set_word(0)
                     idle_turns.set_word(0)
                     self._take_items(fn, entry, finished, job.word(Job.COUNTER_PITCH), thread, scratch)
-                _wait(fn, lambda: finished.atomic_word().equals(items), nap_if_long_idle)
+                _wait(fn, lambda: finished.atomic_word().equals(items), give_way)
                 self._stamp(fn, job, thread, step + 1)
 
     def _take_items(

@@ -11,7 +11,7 @@ class Point:
     """What a row is known by, beside its machine and its meter."""
 
     network: str
-    digest: str  # of the network's operations, so that another of the same name is told apart
+    digest: str  # of the network's operations, the generators' versions, the pinning and the tuning budget
     inputs: str
     batch: int
     threads: int

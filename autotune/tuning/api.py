@@ -143,6 +143,8 @@ def run(request: Request, started: float) -> Outcome:
         model, existing = chosen_model(request.cost_model), plan_from(request.existing, "existing")
         workload = _workload(request, space)
         gauge = stack.enter_context(meters.gauge_for(request.meter, rails)) if budget else None
+        if rails and not budget:
+            warn("a budget of 0 opens no meter, so it uses the newest stored readings, whatever their rails")
 
         store = stack.enter_context(Store(folders.default_database() if request.db is None else request.db))
         store.add_network(workload.label, workload.layers)

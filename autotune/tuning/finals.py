@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,6 +19,8 @@ from autotune.tuning.track import Track
 from autotune.tuning.workload import Section
 
 _HEATS_SHARE = 0.6  # of the finals' time, for the layers' finalists
+_METER_SHARES = 0.6, 0.2  # the most of it for a meter: when energy decides, and when it is only recorded
+_READINGS_TO_RECORD = 3  # of the winner, where energy does not decide
 _ROUNDS_WANTED = 20  # another line-up is built only if there is time for so many
 _AIMS = 0.99, 0.95  # of a deadline. The second is for when the first misses it after all
 
@@ -57,23 +59,25 @@ class Finals:
         if existing is not None and not self._allows(existing):
             existing = None
         standing, by_energy = [default, *filter(None, [existing])], bool(self._objective.watts_power)
-        racing_until = deadline - self._track.reading_seconds * (len(standing) + 2 if by_energy else 1)
-        halfway = start + _HEATS_SHARE * (racing_until - start)
+        readings = len(standing) + 3 if by_energy else _READINGS_TO_RECORD
+        metering = min(readings * self._track.reading_seconds, _METER_SHARES[not by_energy] * (deadline - start))
+        halfway = start + _HEATS_SHARE * (deadline - metering - start)
         if self._limit_ms < math.inf:
-            finalists = self._within_the_limit(standing, halfway)
+            finalists = self._within_the_limit(standing, first.total_ms / 1e3, halfway)
         else:
             finalists = self._best_of_the_heats(standing, existing, first.total_ms / 1e3, halfway)
         self._track.keep([*finalists, *standing])
-        timings = self._track.race([*finalists, *standing], racing_until, self._tick)
+        timings = self._track.race([*finalists, *standing], deadline - metering, self._tick)
         if by_energy:
             return self._decide(self._track.meter(timings, deadline, self._tick), default, existing)
         proof = self._decide(timings, default, existing)
-        return replace(proof, winner=self._track.meter([proof.winner], 0, self._tick)[0])
+        return replace(proof, winner=self._track.meter([proof.winner], deadline, self._tick, _READINGS_TO_RECORD)[0])
 
     def _best_of_the_heats(
         self, standing: list[Lineup], existing: Lineup | None, run_seconds: float, deadline: float
     ) -> list[Lineup]:
-        finalists = self._finalists(standing, run_seconds, deadline)
+        wanted = (self._selection.lineup(self._section, place) for place in range(FINALISTS))
+        finalists = self._affordable(wanted, 1, len(standing), run_seconds, deadline)
         # Only the whole network shows what the other operations and the waits of idle threads cost.
         plain = self._ladder()[-1:] if self._objective.watts_power else []
         if len(finalists) == 1 and not existing:
@@ -84,14 +88,17 @@ class Finals:
         others = [] if existing else [self._cheapest([each for each in heats if self._allows(each.lineup)]).lineup]
         return [merged, *others, *plain]
 
-    def _finalists(self, standing: list[Lineup], run_seconds: float, deadline: float) -> list[Lineup]:
+    def _affordable(
+        self, wanted: Iterable[Lineup], fewest: int, others: int, run_seconds: float, deadline: float
+    ) -> list[Lineup]:
+        """The first so many that there is time to build, and to race beside some others."""
         found: list[Lineup] = []
         building = 0.0
-        for place in range(FINALISTS):
-            racing = _ROUNDS_WANTED * (len(found) + 1 + len(standing)) * self._track.turn_seconds(run_seconds)
-            if found and time.perf_counter() + building + racing > deadline:
+        for number, lineup in enumerate(wanted):
+            racing = _ROUNDS_WANTED * (len(found) + 1 + others) * self._track.turn_seconds(run_seconds)
+            if number >= fewest and time.perf_counter() + building + racing > deadline:
                 break
-            if (lineup := self._selection.lineup(self._section, place)) not in found:
+            if lineup not in found:
                 start = time.perf_counter()
                 self._track.build(lineup)
                 found.append(lineup)
@@ -102,18 +109,19 @@ class Finals:
     def _ladder(self) -> list[Lineup]:
         return self._selection.ladder(self._section, self._track.thread_counts)
 
-    def _within_the_limit(self, standing: list[Lineup], deadline: float) -> list[Lineup]:
+    def _within_the_limit(self, standing: list[Lineup], run_seconds: float, deadline: float) -> list[Lineup]:
         """The two ends of the ladder, and mixes of its rungs that should just meet the limit."""
-        ladder = self._ladder()
+        frugal, fastest, *rungs = self._ladder()
+        ladder = self._affordable([frugal, fastest, *rungs], 2, len(standing), run_seconds, deadline)
         heats = self._track.race([*ladder, *standing], deadline, self._tick)
         choices = [
             [deadlines.Way(entry, *np.median(figures, axis=1)) for entry, figures in self._figures(span, heats).items()]
             for contest in self._section.contests
             for span in contest.each_span()
         ]
-        quickest = next(timing for timing in heats if timing.lineup == ladder[1])
+        quickest = next(timing for timing in heats if timing.lineup == fastest)
         others_ms = quickest.total_ms - sum(float(np.median(quickest.of([unit]))) for unit in quickest.lineup)
-        return [*(deadlines.within(choices, aim * self._limit_ms - others_ms) for aim in _AIMS), *ladder[:2]]
+        return [*(deadlines.within(choices, aim * self._limit_ms - others_ms) for aim in _AIMS), frugal, fastest]
 
     def _figures(self, contest: Contest, heats: Sequence[Timing]) -> Mapping[Entry, tuple[Column, Column]]:
         """Each allowed entry's time and energy in each round. Line-ups that chose alike pool their times."""
@@ -121,9 +129,9 @@ class Finals:
         for timing in heats:
             if self._selection.allows(self._section, entry := contest.entry(timing.lineup)):
                 runs.setdefault(entry, []).append([timing.of([unit]) for unit, _ in entry])
-        times = {entry: np.mean(each, axis=0) for entry, each in runs.items()}
-        watts = self._selection.watts(self._section, runs) if self._objective.watts_power else {}
-        return {entry: (each.sum(axis=0), watts.get(entry, np.ones(len(each))) @ each) for entry, each in times.items()}
+        watts = self._selection.watts(self._section, runs)
+        times = {entry: np.mean(runs[entry], axis=0) for entry in watts}
+        return {entry: (each.sum(axis=0), watts[entry] @ each) for entry, each in times.items()}
 
     def _best_entry(self, contest: Contest, heats: Sequence[Timing], existing: Lineup | None) -> Entry:
         """Equal layers pool their times, and get equal choices."""
@@ -133,7 +141,7 @@ class Finals:
         }
         best = list(costs)[cheapest(list(costs.values()))]
         old = contest.entry(existing) if existing else best
-        return best if Margin.of(costs[old], costs[best]).is_win else old
+        return old if old in costs and not Margin.of(costs[old], costs[best]).is_win else best
 
     def _decide(self, timings: Sequence[Timing], default: Lineup, existing: Lineup | None) -> Proof:
         [by_default] = (timing for timing in timings if timing.lineup == default)
@@ -155,7 +163,8 @@ class Finals:
         return self._selection.allows(self._section, lineup.items())
 
     def _costs(self, timing: Timing) -> Column:
-        return np.asarray(self._objective.log_cost(np.log(timing.totals_ms), timing.watts))
+        times, watts = timing.paired()
+        return np.asarray(self._objective.log_cost(np.log(times), watts))
 
     def _cheapest(self, timings: Sequence[Timing]) -> Timing:
         return timings[cheapest(list(map(self._costs, timings)))]

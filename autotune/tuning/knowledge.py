@@ -19,6 +19,8 @@ from autotune.tuning.refinement import Evidence, Refinement
 from autotune.tuning.setting import Setting
 
 _BEST_OBSERVED, _OTHERS_OBSERVED = 128, 32  # the trials that shape the belief
+# In a network, a layer on fewer threads finds its input in other cores' caches. A prediction does not know that.
+_FEWER_THREADS_COST = 0.25
 
 
 class Ranked(NamedTuple):
@@ -130,11 +132,10 @@ class Knowledge:
     ) -> list[Ranked]:
         """What ran right, best first. If nothing has been timed, only the model's pick.
 
-        With `is_metered`, energy is ranked by readings, among those that have one. Otherwise it is by the estimate.
+        With `is_metered`, only those with a reading count, and energy is by that. Otherwise it is by the estimate.
         With `takes_guesses`, an untried algorithm or thread count competes if it is clearly expected to be better.
         """
         self._check_there_are_candidates()
-        is_metered &= bool(objective.watts_power) and self.is_measured
         if self.is_measured:
             places, log_times = self.timed(), self._settled_times()
             cautious = log_times
@@ -150,6 +151,8 @@ class Knowledge:
         for place, log_time, bound in zip(places.tolist(), log_times.tolist(), cautious.tolist(), strict=True):
             row = self._ranked(self.pool.candidates[place], log_time, place in self.trials, objective, is_metered)
             if row.candidate.config.threads <= most_threads and (row.reading or not is_metered):
+                has_fewer = row.candidate.config.threads < self._space.thread_counts[-1]
+                bound += _FEWER_THREADS_COST * (has_fewer and not row.is_measured and not objective.watts_power)
                 rows.append((row.log_cost + objective.time_power * (bound - log_time), row))
         return [row for _, row in sorted(rows, key=lambda pair: pair[0])][: None if self.is_measured else 1]
 

@@ -23,6 +23,7 @@ from autotune.tuning.timing import Timing
 RUNS = 48
 _LINEUPS = 4
 _DOUBT, _NOISE = 0.04, 0.02  # the least of each: of a prediction in a network, and of one run's time
+_HEAD_START = 0.02  # of the first option
 
 
 class Standing(NamedTuple):
@@ -37,7 +38,7 @@ class LiveRace:
     def __init__(
         self, graph: Graph, start: Lineup, threads: int, hardware: Hardware, cache: CodeCache, team: Team
     ) -> None:
-        """`start` is what would run otherwise. Every other candidate is checked here, before it serves."""
+        """`start` is what would run otherwise. Every candidate is checked here, before it serves."""
         self._layers, self._shapes = [(op.name, op.problem) for op in graph.layers], graph.shapes
         parts = contests([problem for _, problem in self._layers], graph.chains)
         self._options = Shortlists(self._layers, threads, hardware, cache, team).options(parts, start, _LINEUPS)
@@ -132,6 +133,6 @@ def _leader(options: Sequence[Option], samples: Sequence[np.ndarray]) -> int:
     scatter = 1.5 * np.median(np.concatenate([np.abs(each - np.median(each)) for each in samples]))
     errors = 1.25 * max(scatter, _NOISE) / np.sqrt([len(each) for each in samples])
     predicted = np.log([sum(option.times_ms) for option in options])
-    prior = np.maximum(predicted - predicted[0], 0) + 0.01 * (np.arange(len(options)) > 0)
+    prior = np.maximum(predicted - predicted[0], 0) + _HEAD_START * (np.arange(len(options)) > 0)
     prior += np.mean(medians - prior)
     return int(np.argmin(prior + (medians - prior) * _DOUBT**2 / (_DOUBT**2 + errors**2)))

@@ -56,11 +56,10 @@ def plan_of(label: str, decisions: Sequence[Decision], selection: Selection, set
     listed, sizes = list[list[PlanLayer]](), list[TunedSize]()
     for decision in decisions:
         layers, size = _entries(decision, selection), _size(decision)
-        # An unchanged choice keeps its figures too, so that the file stays as it is, unless a meter has better ones.
-        if (old := decision.existing) and old.is_measured and decision.lineup == old.lineup:
-            pairs = zip([*layers, size], [*old.layers, old.size], strict=True)
-            if all(new.energy_source in (None, ESTIMATED, was.energy_source) for new, was in pairs if new and was):
-                layers, size = list(old.layers), old.size if old.size and old.size.time_ms else size
+        # An unchanged choice keeps its figures too, so that the file stays as it is, unless the watts are others now.
+        old = decision.existing
+        if old and old.is_measured and decision.lineup == old.lineup and all(map(_has_same_watts, layers, old.layers)):
+            layers, size = list(old.layers), old.size if old.size and old.size.time_ms else size
         listed.append(layers)
         sizes += filter(None, [size])
     layers_in_all, threads = joined(listed), setting.space.thread_counts[-1]
@@ -79,6 +78,14 @@ def numpy_shares(decisions: Sequence[Decision]) -> dict[str, float]:
                 shares[part.op_type] = shares.get(part.op_type, 0) + time_ms / winner.total_ms
         notable |= {op_type: share for op_type, share in shares.items() if share > _NOTABLE_SHARE}
     return notable
+
+
+def _has_same_watts(new: PlanLayer, old: PlanLayer) -> bool:
+    """A new estimate never displaces an old reading."""
+    if new.energy_source != old.energy_source or not (new.energy_mj and new.time_ms and old.energy_mj and old.time_ms):
+        return new.energy_source == ESTIMATED and old.energy_source not in (None, ESTIMATED)
+    noise = 0.01 if new.energy_source == ESTIMATED else 0.15
+    return math.isclose(new.energy_mj / new.time_ms, old.energy_mj / old.time_ms, rel_tol=noise)
 
 
 def _entries(decision: Decision, selection: Selection) -> list[PlanLayer]:
@@ -111,5 +118,5 @@ def _size(decision: Decision) -> TunedSize | None:
         return TunedSize(graph.shapes, None, None, None, None) if graph else None
     winner, total = proof.winner, proof.winner.total_ms
     default_ms = total * float(np.median(proof.default.totals_ms / winner.totals_ms))
-    spent = total * float(np.median(winner.watts))
+    spent = total * winner.watts
     return TunedSize(graph.shapes, total, default_ms, spent, winner.energy_source, *proof.over_default[:3])

@@ -23,7 +23,7 @@ _PROBLEMS_A_ROUND = 4
 _TURN, _EXHAUSTIVE_TURN = 4, 12  # candidates
 _TRIES_TO_OPEN = 3  # for an algorithm whose favourites fail
 # A turn is taken if it is expected to save this share of its problem's cost, and this of the network's each second.
-_LEAST_GAIN, _LEAST_GAIN_A_SECOND = 0.003, 2e-4
+_LEAST_GAIN, _LEAST_GAIN_A_SECOND = 0.005, 5e-4
 _FUSION_DOUBT = 0.06
 # The most of the time that is kept for a meter's finalists: when energy decides, and when it is only recorded.
 _METER_SHARES = 0.6, 0.15
@@ -184,6 +184,8 @@ class Rounds:
 
     def _measure(self, spell: _Spell, turns: Sequence[Sequence[Candidate]], finalists: bool = False) -> None:
         everyone = [candidate for turn in turns for candidate in turn]
+        if finalists and (gauge := self._setting.power.gauge):  # a reading that would end too late is not begun
+            spell = replace(spell, deadline=spell.deadline - gauge.seconds)
         if not everyone or spell.is_over:
             return
         spell.bench.prepare(everyone)

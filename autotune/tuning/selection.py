@@ -24,7 +24,7 @@ _TIE = 0.03  # for layers that have no network to be timed in
 class Selection:
     searches: Mapping[Problem, Knowledge]
     objective: Objective
-    is_metered: bool  # so that energy is ranked by readings alone. Otherwise it is by the estimate alone
+    is_metered: bool  # so that only candidates with readings take part. Otherwise energy is by the estimate alone
     takes_guesses: bool = False  # whether predictions compete with measurements
     most_threads: int = MAX_THREADS
 
@@ -43,10 +43,10 @@ class Selection:
         return [selection.lineup(section, 0) for selection in (self, *by_time)]
 
     def watts(self, section: Section, entries: Iterable[Entry]) -> dict[Entry, list[float]]:
-        """For each unit of some rival entries. They are metered only if every one of them is."""
+        """For each unit of some rival entries. Where readings decide, an entry that lacks one is left out."""
         rows = {entry: self._appraised(section, entry) for entry in entries}
-        is_metered = self.is_metered and all(row.reading for each in rows.values() for row in each)
-        return {entry: [row.watts(is_metered) for row in each] for entry, each in rows.items()}
+        kept = (pair for pair in rows.items() if not self.is_metered or all(row.reading for row in pair[1]))
+        return {entry: [row.watts(self.is_metered) for row in each] for entry, each in kept}
 
     def without_a_race(self, section: Section, existing: Lineup | None) -> Lineup:
         """The best by the rankings, except where the existing choice seems as good."""
@@ -54,8 +54,8 @@ class Selection:
         for contest in section.contests:
             new, old = self._entry(contest, 0), contest.entry(existing) if existing else ()
             if old and self.allows(section, old):
-                ours, theirs = (self._log_cost(way) for way in self._ways(section, [new, old]))
-                new = old if theirs < ours + _TIE else new
+                costs = {way.entry: self._log_cost(way) for way in self._ways(section, [new, old])}
+                new = old if costs.get(old, math.inf) < costs[new] + _TIE else new
             entries.append(new)
         return lineup_of(entries)
 
@@ -75,7 +75,7 @@ class Selection:
         watts = self.watts(section, entries)
         times = {entry: [row.time_ms for row in self._appraised(section, entry)] for entry in watts}
         energies = {entry: sum(map(operator.mul, times[entry], watts[entry])) for entry in watts}
-        return [deadline.Way(entry, sum(times[entry]), energies[entry]) for entry in entries]
+        return [deadline.Way(entry, sum(times[entry]), energies[entry]) for entry in watts]
 
     def _log_cost(self, way: deadline.Way) -> float:
         return float(self.objective.log_cost(math.log(way.time_ms), way.energy_mj / way.time_ms))

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from autotune import folders
 from autotune.energy import meters
 from autotune.energy.estimate import MOST_ROWS, Given
@@ -18,7 +16,7 @@ from autotune.energy.frequency import Clock
 from autotune.engine import system
 from autotune.engine.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 from autotune.engine.team import Team
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, warn
 from autotune.files import StrPath
 from autotune.graph.ops import Conv, Graph
 from autotune.graph.sizes import InputSize
@@ -89,6 +87,9 @@ def run_sweep(
         gauge = stack.enter_context(meters.gauge_for(meter, meters.rail_names(rails)))
         store, progress = stack.enter_context(Store(db)), stack.enter_context(running(started, math.inf, True))
         sweep = _Sweep(store, Power(given, gauge, meters.kind_of(meter)), given, pins, budget, again)
+        sweep.power.learn(store.metered(system.this_machine(host_target()), MOST_ROWS))  # one estimate for all rows
+        if len(frequencies) > 1 and not gauge:
+            warn("there is no meter, and the estimate knows nothing of the clock: compare only the rows' speeds")
         if clock:
             stack.enter_context(clock.restoring())
         places = [(khz, workload, threads) for khz in frequencies for workload in workloads for threads in counts]
@@ -118,11 +119,10 @@ class _Sweep:
     ) -> list[SweepRow]:
         """Those that are not stored yet are tuned one by one, and then raced together."""
         [graph], machine = workload.graphs, system.this_machine(host_target())
-        self.power.learn(self.store.metered(machine, MOST_ROWS))
         hardware = Hardware.of(machine, host_target(), self.store.limits(machine))
         space = replace(Space.load(host_target(), threads), stand_in="gemm")
         setting = Setting(space, hardware, shipped_model(), OBJECTIVES["time"], 0, self.power, cpus=self.cpus)
-        gauge, points = self.power.gauge, [_point(workload, threads, name) for name in algorithms]
+        gauge, points = self.power.gauge, [self._point(workload, threads, name) for name in algorithms]
         meter = (gauge.source, gauge.rails) if gauge else (ESTIMATED, "")
         found = {point: None if self.again else self.store.sweep(machine, point, meter) for point in points}
         plans = {point: self._tuned(workload, setting, point, progress) for point, row in found.items() if not row}
@@ -131,6 +131,13 @@ class _Sweep:
                 raise AutotuneError("the clock or the power mode changed during the sweep: run it again to go on")
             found[point] = self.store.add_sweep(machine, point, _result(graph, point, plan, timing))
         return [self._repriced(row) for row in found.values() if row]
+
+    def _point(self, workload: Workload, threads: int, algorithm: str) -> Point:
+        [graph], versions = workload.graphs, [each.version for each in ALGORITHMS.values()]
+        operations = [(op.op_type, str(op.problem) if isinstance(op, Conv) else "") for op in graph.ops]
+        digest = hashlib.sha256(repr([operations, versions, self.cpus, self.budget]).encode()).hexdigest()
+        label = workload.label.encode(errors="backslashreplace").decode()
+        return Point(label, digest[:16], json.dumps(graph.shapes), batch_of(graph), threads, algorithm)
 
     def _tuned(self, workload: Workload, setting: Setting, point: Point, progress: Callable[[str], None]) -> Plan:
         """For time, and with no meter: a row's energy comes from the whole network."""
@@ -161,24 +168,15 @@ def _raced(graph: Graph, plans: Iterable[Plan], setting: Setting, progress: Call
         timings = track.race(lineups, until, lambda: progress("timing"))
         if gauge := setting.power.gauge:
             gauge.forget_idle()  # it depends on the clock
-        until = time.perf_counter() + (_PASSES + 0.5) * len(timings) * track.reading_seconds
-        timings = track.meter(timings, until, lambda: progress("metering"))
+        timings = track.meter(timings, math.inf, lambda: progress("metering"), _PASSES)
     return [next(timing for timing in timings if timing.lineup == lineup) for lineup in lineups]
-
-
-def _point(workload: Workload, threads: int, algorithm: str) -> Point:
-    [graph] = workload.graphs
-    operations = [(op.op_type, str(op.problem) if isinstance(op, Conv) else "") for op in graph.ops]
-    digest = hashlib.sha256(repr([operations, [each.version for each in ALGORITHMS.values()]]).encode()).hexdigest()
-    label = workload.label.encode(errors="backslashreplace").decode()
-    return Point(label, digest[:16], json.dumps(graph.shapes), batch_of(graph), threads, algorithm)
 
 
 def _result(graph: Graph, point: Point, plan: Plan, timing: Timing) -> Result:
     is_alone = point.algorithm != BEST_OF
     stand_ins = sum(bool(is_alone and refusal(point.algorithm, layer.problem.chain)) for layer in graph.layers)
     flops = sum(op.problem.flops for op in graph.ops if isinstance(op, Conv))
-    watts, first = float(np.median(timing.watts)), next(iter(timing.readings), None)
+    watts, first = timing.watts, next(iter(timing.readings), None)
     size = TunedSize(graph.shapes, timing.total_ms, None, watts * timing.total_ms, timing.energy_source)
     return Result(
         gemm_layers=stand_ins,

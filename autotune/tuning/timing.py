@@ -30,9 +30,16 @@ class Timing:
         return float(np.median(self.totals_ms))
 
     @property
-    def watts(self) -> Column:
-        """For each round. There are fewer readings than rounds, so they repeat."""
-        return np.resize([reading.watts for reading in self.readings] or self.estimated_watts, len(self.parts_ms))
+    def watts(self) -> float:
+        return float(np.median([reading.watts for reading in self.readings] or self.estimated_watts))
+
+    def paired(self) -> tuple[Column, Column | float]:
+        """Times and watts to compare by: one pair for each reading, as its error would repeat in every round."""
+        count = min(len(self.readings), len(self.parts_ms))
+        if not count:
+            return self.totals_ms, self.estimated_watts
+        times = np.array([np.median(self.totals_ms[start::count]) for start in range(count)])
+        return times, np.array([reading.watts for reading in self.readings[:count]])
 
     @property
     def energy_source(self) -> str:

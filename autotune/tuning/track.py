@@ -20,6 +20,7 @@ from autotune.tuning.workers import Workers
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 100
 _MOST_READINGS = 15
+_GRACE_SECONDS = 2  # that a first reading may overrun a deadline by
 _QUICK_SECONDS = 0.015  # a quicker network's data would have stayed in cache, so each timed run follows an untimed one
 
 
@@ -43,10 +44,9 @@ class Track:
         for program in self._programs:
             if program.lineup == lineup:
                 return program
-        # As a Session will run the plan.
-        used = max((config.threads for config in lineup.values()), default=1)
-        threads = used if self._saves_energy else self.thread_counts[-1]
-        blueprint = Blueprint(self._graph, lineup, threads, self._workers.cache.target, naps=self._saves_energy)
+        blueprint = Blueprint(
+            self._graph, lineup, self.thread_counts[-1], self._workers.cache.target, self._saves_energy
+        )
         self._workers.compile(step.kernel for step in blueprint.steps)
         self._programs.append(program := Program(blueprint, self._workers.cache, self._weights))
         program.run(self._feed, self._team)
@@ -82,17 +82,20 @@ class Track:
                 break
         return [self._timing(program, np.array(times)) for program, *times in zip(programs, *rounds, strict=True)]
 
-    def meter(self, timings: Sequence[Timing], deadline: float, tick: Callable[[], None]) -> list[Timing]:
-        """With readings taken in turn, at least one each. If the meter fails first, none of them gets any."""
+    def meter(
+        self, timings: Sequence[Timing], deadline: float, tick: Callable[[], None], most: int = _MOST_READINGS
+    ) -> list[Timing]:
+        """With readings taken in turn. Unless there is time and a working meter for one each, none of them gets any."""
         passes: list[list[Reading]] = []
-        while (gauge := self._power.gauge) and len(passes) < _MOST_READINGS:
-            start, readings = time.perf_counter(), []
+        while (gauge := self._power.gauge) and len(passes) < most:
+            seconds = sum(gauge.seconds + 2 * timing.total_ms / 1e3 for timing in timings)
+            if time.perf_counter() + seconds > deadline + _GRACE_SECONDS * (not passes):
+                break
+            readings = []
             for timing in timings:
                 readings.append(gauge.read(functools.partial(self.build(timing.lineup).run, self._feed, self._team)))
                 tick()
             passes += [list(filter(None, readings))] * all(readings)
-            if 2 * time.perf_counter() - start > deadline:
-                break
         return [replace(timing, readings=[each[index] for each in passes]) for index, timing in enumerate(timings)]
 
     def _timing(self, program: Program, parts_ms: NDArray[np.float64]) -> Timing:

@@ -90,7 +90,8 @@ class Tuner:
                 )
 
     def _selection(self) -> Selection:
-        return Selection(self._rounds.searches, self._setting.objective, self._rounds.is_metered)
+        objective = self._setting.objective
+        return Selection(self._rounds.searches, objective, bool(objective.watts_power) and self._rounds.is_metered)
 
     def _search_and_prove(
         self, workers: Workers, team: Team, deadline: float, exhaustive: bool, tick: Callable[[str], None]

@@ -72,9 +72,11 @@ def load_workload(
 def load_batches(
     source: str, batch_sizes: Sequence[int] | None, sizes: Sequence[InputSize], weights: StrPath | None
 ) -> list[Workload]:
-    """A workload for each batch size at each input size. A batch size replaces a size's first number."""
+    """A workload for each batch size, which replaces the input size's first number."""
     if is_shape_list(source):
         raise AutotuneError("a shape list has no whole network to run: give an ONNX file or a built-in's name")
+    if len(sizes) > 1:
+        raise AutotuneError("samples of different sizes do not compare: sweep one --input-shape at a time")
     model, found = load_model(source, weights), {}
     for size, batch in itertools.product(sizes or [{}], batch_sizes or [0]):
         if batch and isinstance(size, Mapping):
