@@ -1,6 +1,7 @@
 """Choosing inside the network, on a track whose times are made up."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -119,6 +120,19 @@ def test_a_deadline_buys_only_the_time_that_it_needs(limit_ms, threads):
     frugal, fast = lineup(100, 50), lineup(80, 40, threads=2)
     winner = prove([frugal, fast], fast, objective="energy", limit_ms=limit_ms).winner
     assert [config.threads for config in winner.lineup.values()] == threads
+
+
+def test_a_deadline_aims_again_if_the_machine_has_slowed(monkeypatch):
+    race, paces = Track.race, iter([1, 1, 1.15, 1.15, 1.15])
+
+    def slowing(self, *arguments):
+        pace = next(paces)
+        return [replace(timing, parts_ms=pace * timing.parts_ms) for timing in race(self, *arguments)]
+
+    monkeypatch.setattr(Track, "race", slowing)
+    fast = lineup(80, 40, threads=2)
+    winner = prove([lineup(100, 50), fast], fast, objective="energy", limit_ms=158).winner
+    assert [config.threads for config in winner.lineup.values()] == [2, 1]
 
 
 def test_a_deadline_that_nothing_meets_names_the_fastest_time():

@@ -20,6 +20,11 @@ def fastest_ms(choices: Sequence[Sequence[Way]]) -> float:
     return sum(min(way.time_ms for way in ways) for ways in choices)
 
 
+def time_ms(choices: Sequence[Sequence[Way]], lineup: Lineup) -> float:
+    """Of one that `within` gave."""
+    return sum(way.time_ms for ways in choices for way in ways if all(lineup.get(u) == c for u, c in way.entry))
+
+
 def within(choices: Sequence[Sequence[Way]], limit_ms: float) -> Lineup:
     """One of each list of ways. If nothing fits the limit, it is the fastest.
 

@@ -22,7 +22,8 @@ _HEATS_SHARE = 0.6  # of the finals' time, for the layers' finalists
 _METER_SHARES = 0.6, 0.2  # the most of it for a meter: when energy decides, and when it is only recorded
 _READINGS_TO_RECORD = 3  # of the winner, where energy does not decide
 _ROUNDS_WANTED = 20  # another line-up is built only if there is time for so many
-_AIMS = 0.99, 0.95  # of a deadline. The second is for when the first misses it after all
+_AIMS = 0.98, 0.9  # of a deadline. The second is for when the first misses it after all
+_TRIES_TO_MEET = 3
 
 
 @dataclass(frozen=True)
@@ -61,17 +62,20 @@ class Finals:
         standing, by_energy = [default, *filter(None, [existing])], bool(self._objective.watts_power)
         readings = len(standing) + 3 if by_energy else _READINGS_TO_RECORD
         metering = min(readings * self._track.reading_seconds, _METER_SHARES[not by_energy] * (deadline - start))
-        halfway = start + _HEATS_SHARE * (deadline - metering - start)
+        run_seconds, racing_until = first.total_ms / 1e3, deadline - metering
         if self._limit_ms < math.inf:
-            finalists = self._within_the_limit(standing, first.total_ms / 1e3, halfway)
+            timings = self._race_within_the_limit(standing, run_seconds, racing_until)
         else:
-            finalists = self._best_of_the_heats(standing, existing, first.total_ms / 1e3, halfway)
-        self._track.keep([*finalists, *standing])
-        timings = self._track.race([*finalists, *standing], deadline - metering, self._tick)
+            finalists = self._best_of_the_heats(standing, existing, run_seconds, _part_way(racing_until, _HEATS_SHARE))
+            timings = self._race([*finalists, *standing], racing_until)
         if by_energy:
             return self._decide(self._track.meter(timings, deadline, self._tick), default, existing)
         proof = self._decide(timings, default, existing)
         return replace(proof, winner=self._track.meter([proof.winner], deadline, self._tick, _READINGS_TO_RECORD)[0])
+
+    def _race(self, lineups: Sequence[Lineup], deadline: float) -> list[Timing]:
+        self._track.keep(lineups)
+        return self._track.race(lineups, deadline, self._tick)
 
     def _best_of_the_heats(
         self, standing: list[Lineup], existing: Lineup | None, run_seconds: float, deadline: float
@@ -109,11 +113,12 @@ class Finals:
     def _ladder(self) -> list[Lineup]:
         return self._selection.ladder(self._section, self._track.thread_counts)
 
-    def _within_the_limit(self, standing: list[Lineup], run_seconds: float, deadline: float) -> list[Lineup]:
+    def _race_within_the_limit(self, standing: list[Lineup], run_seconds: float, deadline: float) -> list[Timing]:
         """The two ends of the ladder, and mixes of its rungs that should just meet the limit."""
+        heats_until = _part_way(deadline, 0.4)
         frugal, fastest, *rungs = self._ladder()
-        ladder = self._affordable([frugal, fastest, *rungs], 2, len(standing), run_seconds, deadline)
-        heats = self._track.race([*ladder, *standing], deadline, self._tick)
+        ladder = self._affordable([frugal, fastest, *rungs], 2, len(standing), run_seconds, heats_until)
+        heats = self._track.race([*ladder, *standing], heats_until, self._tick)
         choices = [
             [deadlines.Way(entry, *np.median(figures, axis=1)) for entry, figures in self._figures(span, heats).items()]
             for contest in self._section.contests
@@ -121,7 +126,17 @@ class Finals:
         ]
         quickest = next(timing for timing in heats if timing.lineup == fastest)
         others_ms = quickest.total_ms - sum(float(np.median(quickest.of([unit]))) for unit in quickest.lineup)
-        return [*(deadlines.within(choices, aim * self._limit_ms - others_ms) for aim in _AIMS), frugal, fastest]
+        pace = 1.0
+        for tries_left in reversed(range(_TRIES_TO_MEET)):
+            mixes = [deadlines.within(choices, aim * self._limit_ms / pace - others_ms) for aim in _AIMS]
+            timings = self._race([*mixes, frugal, fastest, *standing], _part_way(deadline, 1 / (tries_left + 1)))
+            # The machine drifts, and sleeping threads wake late, so aim again by what the mix really took.
+            taken_ms = next(timing.total_ms for timing in timings if timing.lineup == mixes[0])
+            planned_ms = others_ms + deadlines.time_ms(choices, mixes[0])
+            pace, is_close = taken_ms / planned_ms, _AIMS[-1] <= taken_ms / self._limit_ms <= 1
+            if is_close or time.perf_counter() > deadline:
+                break
+        return timings
 
     def _figures(self, contest: Contest, heats: Sequence[Timing]) -> Mapping[Entry, tuple[Column, Column]]:
         """Each allowed entry's time and energy in each round. Line-ups that chose alike pool their times."""
@@ -171,3 +186,7 @@ class Finals:
 
     def _margin(self, rival: Timing, ours: Timing) -> Margin:
         return Margin.of(self._costs(rival), self._costs(ours))
+
+
+def _part_way(deadline: float, share: float) -> float:
+    return (now := time.perf_counter()) + share * (deadline - now)
