@@ -112,6 +112,10 @@ def cpufreq(root, cpus, listed=True, policy=0):
     return folder
 
 
+def limits(policy):
+    return [int((policy / f"scaling_{end}_freq").read_text()) for end in ("min", "max")]
+
+
 class PmlibServer:
     """A device "board" with two lines, of 75% and 25%, sampled at 10 Hz. `drops` lists operations to hang up on."""
 

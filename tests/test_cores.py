@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from simulated import Supply, cpufreq, rapl, write
+from simulated import Supply, cpufreq, limits, rapl, write
 from small_models import chain, image
 
 import autotune
@@ -27,10 +27,6 @@ from autotune.store import query
 MODEL, FEED = chain(layers=((16, 3),)), {"x": image(1, 8, 12, 12)}
 *OTHERS, LAST = sorted(allowed_cpus())
 needs_two = pytest.mark.skipif(not OTHERS, reason="needs two processors")
-
-
-def limits(policy):
-    return [int((policy / f"scaling_{end}_freq").read_text()) for end in ("min", "max")]
 
 
 def hybrid(sysfs):

@@ -4,9 +4,8 @@ from dataclasses import replace
 import onnx
 import pytest
 from click.testing import CliRunner
-from simulated import ThreadMeter, cpufreq
+from simulated import ThreadMeter, cpufreq, limits
 from small_models import chain, configs_in_use, error, expected, image
-from test_cores import limits
 
 from autotune import AutotuneError, Plan, Session
 from autotune.cli.sweep import sweep as command
