@@ -136,7 +136,7 @@ def _plot(curves: dict[str, np.ndarray], path: Path) -> None:
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     arguments.add_argument("--seeds", type=int, default=5)
-    arguments.add_argument("--most", type=int, default=200, help="measurements in a run")
+    arguments.add_argument("--most", type=int, default=150, help="measurements in a run")
     arguments.add_argument("--plot", type=Path, help="a picture to write, which takes matplotlib")
     options, found = arguments.parse_args(), tables()
     searches = {"conv-autotune": (Table.ours, 1), "TPE alone": (Table.tpe, 1), "random": (Table.random, 100)}
