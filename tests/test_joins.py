@@ -8,6 +8,9 @@ from handmade import Net, assert_close, check, operations, oracle, steps
 
 import autotune
 
+# A join needs threads that do not divide the channels, and with narrow vectors direct's own rule has them do so.
+UNDIVIDED = {"direct": {"panels": 0, "split": "pixels"}}
+
 
 def planned(net, outputs, algorithm, params=None, threads=2):
     """Compares a run under one algorithm with ONNX Runtime's, and gives the parts that ran natively."""
@@ -38,7 +41,7 @@ def test_norm_and_relu_join_the_pointwise_convolution_after_them(algorithm, chan
     net = Net()
     x = image(net, 2, 11, 13, channels)
     y = net.conv(net.Relu(net.batch_norm(x, channels)), channels, 24, 1)
-    assert len(planned(net, [last(net, y)], algorithm)) == 1
+    assert len(planned(net, [last(net, y)], algorithm, UNDIVIDED.get(algorithm))) == 1
 
 
 @pytest.mark.parametrize("algorithm", ["direct", "gemm", "im2col"])
@@ -47,7 +50,7 @@ def test_a_gate_joins_the_projection(algorithm, shape):
     net = Net()
     x, gate, skip = image(net, *shape, 24), image(net, shape[0], 1, 1, 24), image(net, *shape, 24)
     y = net.Add(net.conv(net.Mul(gate, x), 24, 24, 1), skip)
-    parts = planned(net, [last(net, y)], algorithm)
+    parts = planned(net, [last(net, y)], algorithm, UNDIVIDED.get(algorithm))
     assert len(parts) == 1 or shape[1] == 1
 
 

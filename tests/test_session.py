@@ -14,9 +14,11 @@ import autotune
 from autotune import AutotuneError, AutotuneWarning, Session
 from autotune.engine import system
 from autotune.engine.team import Team
+from autotune.jit.target import host_target
 
 FIXED, FREE = chain(), chain(("batch", 8, "height", "width"))
 X = image(1, 8, 12, 12)
+FITS_ANY_TILE = host_target().isa == "avx512"  # the last layer has one vector of channels, and there are 32 registers
 
 
 @pytest.fixture(autouse=True)
@@ -143,7 +145,9 @@ def test_other_caches_and_cores_are_the_same_cpu(plan):
     [
         ({"algorithm": "fft"}, "no algorithm 'fft'"),
         ({"algorithm": "winograd", "params": {}}, "winograd cannot take"),
-        ({"params": {"tile": "30x8"}}, "not legal"),
+        pytest.param(
+            {"params": {"tile": "30x8"}}, "not legal", marks=pytest.mark.skipif(FITS_ANY_TILE, reason="it fits")
+        ),
         ({"params": {"rows": -1}}, "rows must be"),
     ],
 )

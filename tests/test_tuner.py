@@ -104,10 +104,11 @@ def test_direct_stands_in_where_no_chosen_algorithm_applies(tune):
 
 
 def test_a_space_with_nothing_legal_is_reported(tune):
+    wide = chain((1, 16, 12, 12), ((48, 3),))
     with pytest.warns(AutotuneWarning, match="no combination in direct's search space is legal for 1 of"):
-        tune(space='direct.tile = "30x8"', budget=0)
+        tune(wide, space='direct.tile = "30x8"', budget=0)
     with pytest.raises(AutotuneError, match="no combination in the search space is legal"):
-        tune(space='direct.tile = "30x8"', algorithms="direct")
+        tune(wide, space='direct.tile = "30x8"', algorithms="direct")
 
 
 @pytest.mark.parametrize(("objective", "threads"), [("time", 4), ("edp", 2), ("energy", 1)])
