@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from autotune.errors import AutotuneError, printable
+from autotune.errors import AutotuneError, NewerFormatError, printable
 
 _T = TypeVar("_T")
 _LARGEST_INTEGER = 2**63 - 1
@@ -115,6 +115,13 @@ class Fields:
         return tuple(
             self.get(key, f"a list of {expected}", lambda value: isinstance(value, list) and all(map(is_valid, value)))
         )
+
+    def check_version(self, newest: int) -> None:
+        if (version := self.integer("format_version", 1)) > newest:
+            raise NewerFormatError(
+                f"{self.place} has format version {version}, but this release reads up to {newest}: "
+                "upgrade conv-autotune"
+            )
 
     def record(self, key: str) -> "Fields":
         values = self.get(key, "an object in braces", lambda value: isinstance(value, dict))

@@ -8,7 +8,7 @@ import errno
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -72,6 +72,13 @@ def check_writable(path: StrPath, what: str) -> None:
         elif _is_replaceable(_existing(path)):
             with _temporary_beside(Path(os.path.realpath(path))):
                 pass
+
+
+def check_apart(path: StrPath, what: str, inputs: Iterable[StrPath | None]) -> None:
+    """Raise if writing to `path` would replace one of a command's own inputs."""
+    for other in inputs:
+        if other and os.path.realpath(path) == os.path.realpath(other):
+            raise AutotuneError(f"the {what} would overwrite {str(other)!r}: give -o another path")
 
 
 def write_atomically(path: StrPath, data: bytes, what: str) -> None:

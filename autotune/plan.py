@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
 from autotune._document import Fields, dumps, is_integer
-from autotune.errors import AutotuneError, NewerFormatError
+from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe, read_text, write_atomically
 from autotune.machine import Machine
 from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params
@@ -150,11 +150,7 @@ def _rounded(figure: float | None) -> float | None:
 def _read_plan(plan: Fields) -> Plan:
     if not plan.has("format_version"):
         raise AutotuneError(f'{plan.place} has no "format_version": check that it is a plan from tune-network')
-    if (version := plan.integer("format_version", 1)) > _FORMAT_VERSION:
-        raise NewerFormatError(
-            f"{plan.place} has format version {version}, but this release reads up to {_FORMAT_VERSION}: "
-            "upgrade conv-autotune"
-        )
+    plan.check_version(_FORMAT_VERSION)
     layers = tuple(map(_read_layer, plan.records("layers", "layer")))
     most_threads = max((layer.threads for layer in layers), default=1)
     return Plan(

@@ -1,12 +1,10 @@
 """`autotune model`: train a cost model, judge one, and ask one."""
 
-import os
-
 import click
 
 from autotune import folders
 from autotune.cli import options
-from autotune.errors import AutotuneError, printable
+from autotune.errors import printable
 from autotune.problem import checked_seed
 
 
@@ -33,7 +31,7 @@ def train(database: str | None, output: str, seed: int) -> None:
     Example:
       autotune model train --db fleet.db -o fleet.npz
     """
-    from autotune.files import check_writable
+    from autotune.files import check_apart, check_writable
     from autotune.learning import training
     from autotune.learning.samples import samples_of
     from autotune.predict.model_file import save_cost_model
@@ -42,8 +40,7 @@ def train(database: str | None, output: str, seed: int) -> None:
     path, seed = folders.default_database() if database is None else database, checked_seed(seed)
     check_writable(output, "cost model")
     contents = read(path)
-    if os.path.realpath(output) == os.path.realpath(path):
-        raise AutotuneError(f"the cost model would overwrite {str(path)!r}: give -o another path")
+    check_apart(output, "cost model", [path])
     trained = training.train(samples_of(contents), seed)
     save_cost_model(trained, output)
     card = trained.card

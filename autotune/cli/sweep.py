@@ -1,6 +1,5 @@
 """`autotune sweep`: a whole network's speed and energy over algorithms, threads, batches and clock rates."""
 
-import os
 import re
 
 import click
@@ -8,6 +7,7 @@ import click
 from autotune import folders
 from autotune.cli import options
 from autotune.errors import AutotuneError, printable
+from autotune.files import StrPath, check_apart
 
 
 @click.command()
@@ -78,16 +78,14 @@ def sweep(
     click.echo("\nSave a row as a plan with: autotune sweep --save ROW -o PLAN", err=format != "table")
 
 
-def _save(number: int, database: str | os.PathLike[str], output: str, model: str | None) -> None:
+def _save(number: int, database: StrPath, output: str, model: str | None) -> None:
     from autotune.plan import parse_plan
     from autotune.store import sweep_plan
 
     text = sweep_plan(database, number)
     if text is None:
         raise AutotuneError(f"no sweep has a row {number}: 'autotune db sql \"SELECT * FROM sweeps\"' lists them")
-    for other in database, model:
-        if other and os.path.realpath(output) == os.path.realpath(other):
-            raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
+    check_apart(output, "plan", [database, model])
     plan = parse_plan(text, f"the plan of row {number}")
     plan.save(output)
     held = f", at a held {plan.machine.frequency_mhz} MHz" * bool(plan.machine.frequency_mhz)

@@ -9,7 +9,7 @@ import click
 
 from autotune.cli import options
 from autotune.errors import AutotuneError, NewerFormatError, printable, warn
-from autotune.files import check_writable, names_descriptor
+from autotune.files import check_apart, check_writable, names_descriptor
 from autotune.graph.networks import NAMES
 from autotune.plan import Plan
 from autotune.problem import DEFAULT_BUDGET_SECONDS
@@ -67,9 +67,7 @@ def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | No
     output = f"{Path(given['model']).stem}.plan.json" if output is None else output
     check_writable(output, "plan")
     read = given["model"], given["db"] or folders.default_database(), given["weights"], given["cost_model"]
-    for other in *read, *given["spaces"]:
-        if other and os.path.realpath(output) == os.path.realpath(other):
-            raise AutotuneError(f"the plan would overwrite {str(other)!r}: give -o another path")
+    check_apart(output, "plan", [*read, *given["spaces"]])
     sizes, names = options.sizes(input_shapes), None if algorithms is None else algorithms.split(",")
 
     from autotune.report.tuning import layer_table, summary

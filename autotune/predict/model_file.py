@@ -51,11 +51,7 @@ def load_cost_model(path: StrPath) -> CostModel:
     if "header" not in arrays or arrays["header"].dtype != np.uint8:
         raise AutotuneError(f"{name} holds other arrays than a cost model's: {_WAY_OUT}")
     header = Fields.parse(arrays["header"].tobytes().decode(errors="replace"), name)
-    if (version := header.integer("format_version", 1)) > _FORMAT_VERSION:
-        raise AutotuneError(
-            f"{name} has format version {version}, but this release reads up to {_FORMAT_VERSION}: "
-            "upgrade conv-autotune"
-        )
+    header.check_version(_FORMAT_VERSION)
     features, cpus, shapes = (
         header.items(key, "names in quotes", lambda item: isinstance(item, str))
         for key in ("features", "cpus", "shapes")
