@@ -1,7 +1,7 @@
 """A tuned network's choices, and the JSON file that keeps them (docs/plan-format.md)."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
@@ -9,7 +9,7 @@ from autotune._document import Fields, dumps, is_integer
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe, read_text, write_atomically
 from autotune.machine import Machine
-from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params
+from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params, Problem, Unit
 
 _FORMAT_VERSION = 1
 _CONDITIONS = "core_type", "frequency_mhz", "power_mode"  # of the machine, saved only where there are any
@@ -36,6 +36,11 @@ class PlanLayer:
     margin: float | None = None  # how much more the runner-up costs: 0.25 is 25%
     group: int | None = None  # entries that run fused share it; each carries the group's time, which counts once
     time_source: TimeSource | None = None
+    pinned: bool = False  # by a user, so that retuning keeps it
+
+    @property
+    def problem(self) -> Problem:
+        return Problem((self.shape,), self.residual, self.activation)
 
     @property
     def config(self) -> Config:
@@ -81,6 +86,22 @@ class Plan:
     def load(path: StrPath) -> "Plan":
         """Read a plan that this or any earlier version saved."""
         return parse_plan(read_text(path, "plan"), describe(path, "plan"))
+
+
+def sections(plan: Plan) -> list[tuple[TunedSize | None, tuple[PlanLayer, ...]]]:
+    """The entries of each tuned size. If they do not divide among the sizes, they are all one section."""
+    if not plan.sizes or len(plan.layers) % len(plan.sizes):
+        return [(None, plan.layers)]
+    count = len(plan.layers) // len(plan.sizes)
+    return [(size, plan.layers[n * count : (n + 1) * count]) for n, size in enumerate(plan.sizes)]
+
+
+def grouped(layers: Sequence[PlanLayer]) -> list[tuple[Problem, Unit]]:
+    """What runs as one, with its entries' places, in order."""
+    places: dict[tuple[int | None, ...], list[int]] = {}
+    for place, layer in enumerate(layers):
+        places.setdefault((None, place) if layer.group is None else (layer.group,), []).append(place)
+    return [(Problem.joining([layers[place].problem for place in unit]), tuple(unit)) for unit in places.values()]
 
 
 def plan_text(plan: Plan) -> str:

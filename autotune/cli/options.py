@@ -20,6 +20,10 @@ input_shapes = click.option(
     help="An input's size. Repeat it for more inputs or more sizes.",
 )
 weights = click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
+plan = click.option("--plan", metavar="PLAN", help="A plan's file, or a folder with one for each CPU.  [default: none]")
+threads = click.option(
+    "--threads", type=int, help="The most that a layer may use.  [default: the plan's, or one for each usable core]"
+)
 seed = click.option("--seed", type=int, default=0, show_default=True, help="For every random choice.")
 cost_model = click.option(
     "--cost-model", metavar="FILE", help="From 'autotune model train'.  [default: the shipped one]"

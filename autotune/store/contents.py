@@ -26,13 +26,15 @@ class Contents:
     networks: dict[str, list[Problem]]
 
 
-def contents(connection: sqlite3.Connection, machine: Machine | None, newest: int) -> Contents:
+def contents(
+    connection: sqlite3.Connection, machine: Machine | None, newest: int, problems: Collection[Problem] | None
+) -> Contents:
     connection.row_factory = sqlite3.Row
     networks: dict[str, list[Problem]] = {}
     for row in connection.execute("SELECT * FROM _layer JOIN _problem ON _problem.id = problem_id"):
         if problem := rows.parse_problem(row):
             networks.setdefault(str(row["network"]), []).append(problem)
-    return Contents(trials(connection, machine, newest=newest), limits(connection), networks)
+    return Contents(trials(connection, machine, problems, newest), limits(connection), networks)
 
 
 def trials(

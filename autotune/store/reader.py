@@ -1,7 +1,7 @@
 """Reading a database, by a user's SQL or whole, with no way to change anything."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath, describe
 from autotune.machine import Machine
+from autotune.problem import Problem
 from autotune.store import schema, sweeps
 from autotune.store.connection import connect, error_code, explaining_errors
 from autotune.store.contents import Contents, contents
@@ -30,9 +31,11 @@ def query(path: StrPath, sql: str) -> Result:
     return _reading(path, lambda connection: _run(connection, sql))
 
 
-def read(path: StrPath, machine: Machine | None = None, newest: int = -1) -> Contents:
-    """With all the trials, or with only one machine's or the newest few."""
-    return _reading(path, lambda connection: contents(connection, machine, newest))
+def read(
+    path: StrPath, machine: Machine | None = None, newest: int = -1, problems: Collection[Problem] | None = None
+) -> Contents:
+    """With all the trials, or with only one machine's, some problems' or the newest few."""
+    return _reading(path, lambda connection: contents(connection, machine, newest, problems))
 
 
 def sweep_plan(path: StrPath, number: int) -> str | None:
