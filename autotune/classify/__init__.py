@@ -1,0 +1,1 @@
+"""Running a model on files: images and arrays in, classes and accuracy out."""

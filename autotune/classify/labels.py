@@ -1,0 +1,117 @@
+"""The classes' names, from the files that are published beside models."""
+
+import ast
+import csv
+import json
+import re
+import unicodedata
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from autotune.errors import AutotuneError
+from autotune.files import describe, read_text
+
+_SYNSET = re.compile(r"(n[0-9]{8})[\s,;:|]+(.+)")
+_NUMBERED = re.compile(r"[\"']?([0-9]{1,9})[\"']?(?:\s*[,;:|\t]|\s)\s*(.+)")
+_STRUCTURED = re.compile(r"\s*(\{\s*[\"'0-9}]|\[\s*[\"'\[\]{])")
+_COMMENT = re.compile(r"#\s+\S")
+
+_Entry = tuple[str, ...]  # what a class is called: any identifier, then the name to print
+
+
+class Labels:
+    def __init__(self, path: str) -> None:
+        self.file = describe(path, "labels file")
+        text = read_text(path, "labels file")
+        entries = self._structured(text) if _STRUCTURED.match(text) else self._lines(text)
+        self.names = [entry[-1] for entry in entries]
+        self._whole: dict[str, set[int]] = defaultdict(set)
+        self._synonyms: dict[str, set[int]] = defaultdict(set)
+        for index, entry in enumerate(entries):
+            for name in (*entry, " ".join(entry)):
+                self._whole[name].add(index)
+            for name in (*entry, *entry[-1].split(",")):
+                self._synonyms[_folded(name)].add(index)
+
+    def find(self, name: str) -> list[int]:
+        """The classes of exactly this name or identifier, or else those that list it in any spelling."""
+        return sorted(self._whole.get(name) or self._synonyms.get(_folded(name)) or ())
+
+    def check(self, classes: int) -> None:
+        if (count := len(self.names)) != classes:
+            way = "give one name for each class, in the model's order"
+            if abs(count - classes) == 1:
+                way += ". A heading or a 'background' class at the top may be the difference"
+            raise AutotuneError(f"{self.file} has {count} names, but the model has {classes} classes: {way}")
+
+    def _lines(self, text: str) -> list[_Entry]:
+        lines = [line for line in map(str.strip, text.split("\n")) if line.strip(",;") or len(line) == 1]
+        lines = [line for line in lines if not _COMMENT.match(line)]
+        matches = [_NUMBERED.fullmatch(line) for line in lines]
+        headings = next((index for index, match in enumerate(matches) if match), 0)
+        numbered = [(int(match[1]), match[2]) for match in matches if match]
+        # A few names may start with a number. Only a whole column of them, under any headings, is an index.
+        if len(numbered) == len(lines) - headings > max(headings, 1) and min(numbered)[0] <= 1:
+            lines = self._ordered(numbered)
+        return [_entry(line) for line in lines]
+
+    def _structured(self, text: str) -> list[_Entry]:
+        data = self._parsed(text)
+        if isinstance(data, dict):
+            data = data.get("id2label", data)
+        if isinstance(data, dict) and all(type(value) is int for value in data.values()):
+            data = self._ordered([(index, name) for name, index in data.items()])
+        elif isinstance(data, dict) and all(re.fullmatch(r"[0-9]{1,9}", str(key).strip()) for key in data):
+            data = self._ordered([(int(key), value) for key, value in data.items()])
+        if isinstance(data, list):
+            entries = [tuple(item) if isinstance(item, list) else (item,) for item in data]
+            if all(entry and all(isinstance(name, str) for name in entry) for entry in entries):
+                return [_split(entry[0]) if len(entry) == 1 else entry for entry in entries]
+        raise AutotuneError(f'{self.file} holds no class names: write ["cat", "dog"] or {{"0": "cat", "1": "dog"}}')
+
+    def _parsed(self, text: str) -> object:
+        try:
+            return json.loads(text, object_pairs_hook=self._without_repeats)
+        except (RecursionError, ValueError) as error:
+            try:
+                # A much-copied list of ImageNet's classes is a printed Python dict.
+                with warnings.catch_warnings(action="ignore"):
+                    return ast.literal_eval(text.strip())
+            except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+                raise AutotuneError(f"{self.file} is not valid JSON ({error}): mend it or download it again") from None
+
+    def _without_repeats(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) != value:
+                raise AutotuneError(f"{self.file} gives {key!r} two values: keep one")
+        return found
+
+    def _ordered(self, numbered: Sequence[tuple[int, Any]]) -> list[Any]:
+        by_index = dict(numbered)
+        first = 0 if 0 in by_index else 1
+        for index in range(first, first + len(numbered)):
+            if index not in by_index:
+                raise AutotuneError(
+                    f"{self.file} has {len(numbered)} numbered names, but no number {index}: number each class once"
+                )
+        return [by_index[index] for index in sorted(by_index)]
+
+
+def _entry(line: str) -> _Entry:
+    *identifier, name = _split(line)
+    # Spreadsheets quote a name that holds a comma, and pad rows with empty cells.
+    name = name.rstrip(",;\t ") or name
+    if re.fullmatch(r'"([^"]|""){1,10000}"', name):
+        return *identifier, *_split(next(csv.reader([name]))[0])
+    return *identifier, name
+
+
+def _split(name: str) -> _Entry:
+    return match.groups() if (match := _SYNSET.fullmatch(name)) else (name,)
+
+
+def _folded(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())

@@ -1,0 +1,78 @@
+"""A classifier's scores, cut down to what is printed: the top classes, and the rank of the true one."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.classify.samples import Sample
+from autotune.errors import warn
+
+_SUM_TOLERANCE = 5e-3  # enough for float16
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    sample: Sample
+    classes: list[int]
+    scores: list[float]  # as the model gave them
+    softmax: list[float]
+    true_class: int | None
+    true_rank: float  # from 1, and infinite without one
+
+
+def class_count(output: object, batch: int) -> int | None:
+    """None unless the output is a row of scores for each sample, which may have spare axes as in (8, 1000, 1, 1)."""
+    if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
+        return None
+    extents = [extent for extent in output.shape[1:] if extent != 1]
+    return extents[0] if output.shape[:1] == (batch,) and len(extents) == 1 else None
+
+
+class Ranking:
+    """Whether the scores are probabilities is judged from all of them, since one row of logits may look so."""
+
+    def __init__(self, output: str, classes: int, top: int, kind: str, truth: Mapping[Sample, int]) -> None:
+        self.output, self.classes = output, classes
+        self.answers: list[Answer] = []
+        self._top, self._kind, self._truth = top, kind, truth
+        self._are_fractions = self._sum_to_one = True
+        self._not_numbers: list[str] = []
+
+    def add(self, samples: Sequence[Sample], output: NDArray[Any]) -> None:
+        for sample, row in zip(samples, output.reshape(-1, self.classes).astype(np.float64), strict=False):
+            order, true = np.argsort(-row, kind="stable"), self._truth.get(sample)
+            top, rank = order[: self._top], math.inf
+            if math.isfinite(row.max()):
+                self._are_fractions &= bool(row.min() >= 0 and row.max() <= 1 + _SUM_TOLERANCE)
+                self._sum_to_one &= bool(abs(row.sum() - 1) <= _SUM_TOLERANCE)
+                powers = np.exp(row - row.max())
+                softmax = powers[top] / powers.sum()
+                rank = rank if true is None else int(np.argmax(order == true)) + 1
+            else:
+                self._not_numbers.append(sample.name)
+                softmax = np.full(len(top), np.nan)
+            self.answers.append(Answer(sample, top.tolist(), row[top].tolist(), softmax.tolist(), true, rank))
+
+    @property
+    def needs_softmax(self) -> bool:
+        return not (self._are_fractions and self._sum_to_one) if self._kind == "auto" else self._kind == "logits"
+
+    @property
+    def labelled(self) -> int:
+        return sum(answer.true_class is not None for answer in self.answers)
+
+    def right(self, within: int) -> int:
+        return sum(answer.true_rank <= within for answer in self.answers)
+
+    def warn_of_doubts(self) -> None:
+        if self._not_numbers:
+            warn(
+                f"some samples have scores that are not finite, so their classes mean nothing and count as wrong: "
+                f"{len(self._not_numbers)}, such as {self._not_numbers[0]!r}"
+            )
+        if self._kind == "auto" and self._are_fractions and not self._sum_to_one:
+            warn("the scores were taken for logits, but all lie in 0 to 1: after a sigmoid, use --scores probabilities")

@@ -1,0 +1,124 @@
+"""Which label a truth file gives each sample. A line is split wherever that leaves the name of an input."""
+
+import csv
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autotune.classify.arrays import is_array, open_array
+from autotune.classify.samples import Sample
+from autotune.errors import AutotuneError
+from autotune.files import describe, read_text
+
+_SEPARATORS = "\t,;|"
+_LONGEST_LINE = 10_000
+_NAME_HEADING = re.compile(r"(file|image|img|input|sample|photo)?(name|path|id|file)?")
+_LABEL_HEADING = re.compile(r"(true|ground)?(label|class|category|target|truth|synset|wnid)(id|idx|index|name)?")
+
+
+class Claim(NamedTuple):
+    """A sample's true class as it is written, and where."""
+
+    sample: Sample
+    label: str
+    place: str
+
+
+@dataclass(frozen=True)
+class _Header:
+    separator: str
+    names: list[int]
+    label: int
+
+
+def read_claims(path: str, samples: Sequence[Sample]) -> list[Claim]:
+    file = describe(path, "truth file")
+    if is_array(path):
+        array = open_array(path, "truth file")
+        if array.dtype.kind not in "iuf" or array.shape[1:] not in ((), (1,)):
+            raise AutotuneError(f"{file} holds {array.shape} of {array.dtype}: save one class index for each sample")
+        return _in_order([(str(index), file) for index in array.ravel().tolist()], samples, file)
+    numbered = enumerate(read_text(path, "truth file").split("\n"), 1)
+    lines = [(line[:_LONGEST_LINE], f"{file}, line {number}") for number, line in numbered if line.strip()]
+    if lines and all(line.strip().isdecimal() for line, _ in lines):
+        return _in_order(lines, samples, file)
+    claims, header, finder = [], None, _Finder(samples, os.path.dirname(path))
+    for line, place in lines:
+        for name, label in _readings(line, header):
+            if found := finder.find(name, place):
+                claims += [Claim(sample, label, place) for sample in found if label]
+                break
+        else:
+            header = _header(line) or header
+    if not claims:
+        raise AutotuneError(f"{file} labels none of the inputs: write lines such as '{samples[0].name} 3'")
+    return claims
+
+
+def _in_order(labels: list[tuple[str, str]], samples: Sequence[Sample], file: str) -> list[Claim]:
+    if len(labels) != len(samples):
+        raise AutotuneError(
+            f"{file} has {len(labels)} labels, but there are {len(samples)} samples: "
+            "give one for each, or put the sample's name before each label"
+        )
+    return [Claim(sample, label.strip(), place) for sample, (label, place) in zip(samples, labels, strict=True)]
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _header(line: str) -> _Header | None:
+    for separator in _SEPARATORS:
+        words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in _cells(line, separator)]
+        names = [index for index, word in enumerate(words) if word and _NAME_HEADING.fullmatch(word)]
+        labels = [index for index, word in enumerate(words) if _LABEL_HEADING.fullmatch(word)]
+        if names and labels:
+            # An `id` beside a file's name is a row number, which a file called 7.jpg would match.
+            return _Header(separator, [index for index in names if words[index] != "id"] or names, labels[0])
+    return None
+
+
+def _readings(line: str, header: _Header | None) -> Iterator[tuple[str, str]]:
+    """Each (name, label) that the line could mean, the likeliest first."""
+    if header and len(cells := _cells(line, header.separator)) > max(header.label, *header.names):
+        yield from ((cells[index], cells[header.label]) for index in header.names)
+        return
+    rows = [(separator, list(filter(None, _cells(line, separator)))) for separator in _SEPARATORS if separator in line]
+    yield from ((cells[0], separator.join(cells[1:])) for separator, cells in rows if cells)
+    line = line.strip()
+    for gap in reversed(list(re.finditer(r"\s+", line))):
+        yield line[: gap.start()].strip('"'), line[gap.end() :].strip('"')
+    yield from ((cells[1], cells[0]) for _, cells in rows if len(cells) == 2 and not cells[1].isdecimal())
+
+
+class _Finder:
+    """A name is a path from the input folder, from the truth file or from here, or failing those a file's own name."""
+
+    def __init__(self, samples: Sequence[Sample], folder: str) -> None:
+        self._tiers: list[dict[str, list[Sample]]] = [defaultdict(list) for _ in range(5)]
+        for sample in samples:
+            path = os.path.abspath(sample.path)
+            relative = [os.path.relpath(path, start) for start in (sample.root, folder or ".", ".")]
+            for tier, name in zip(self._tiers, [*relative, path, os.path.basename(path)], strict=True):
+                for key in {_key(form + sample.subscript) for form in (name, os.path.splitext(name)[0])}:
+                    tier[key].append(sample)
+
+    def find(self, name: str, place: str) -> list[Sample]:
+        key = _key(name)
+        found = [tier[key] for tier in self._tiers if key in tier]
+        for samples in found:
+            if len({os.path.abspath(sample.name) for sample in samples}) == 1:
+                return samples
+        if found:
+            first, *_, last = (sample.name for sample in found[0])
+            raise AutotuneError(f"{place}: {name!r} could be {first!r} or {last!r}, so write more of its path")
+        return []
+
+
+def _key(name: str) -> str:
+    return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
