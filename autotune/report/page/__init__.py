@@ -1,0 +1,5 @@
+"""The web page of `autotune report` (docs/report.md).
+
+Each part has a module that works out its numbers, or gives a sentence that says why there are none. `charts` draws
+them, and `document` fills the template.
+"""

@@ -1,0 +1,50 @@
+"""Each layer's speed against its operations for a byte, under the machine's stored limits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autotune.plan import Plan
+from autotune.predict.estimate import tensor_bytes
+from autotune.problem import Problem
+from autotune.report.page.evidence import Evidence
+from autotune.report.page.runs import NO_LAYERS, NO_TIMES, Run, layer_count
+
+
+@dataclass(frozen=True)
+class Roofline:
+    cores: int
+    peak_gflops: float
+    cache_gb_per_s: float
+    memory_gb_per_s: float
+    points: list[tuple[Run, float]]  # with its operations for a byte
+    gflops: float  # of all of them together
+    above_peak: int  # layers, as is the next
+    on_fewer_cores: int
+
+
+def roofline(runs: Sequence[Run], plan: Plan, evidence: Evidence) -> Roofline | str:
+    known, limits = [run for run in runs if run.time_ms], evidence.limits
+    if not known:
+        return NO_TIMES if runs else NO_LAYERS
+    if limits is None:
+        return evidence.lack or (
+            "The database has no measured limits for the plan's machine: tune there with a budget above 0."
+        )
+    cores = min(plan.threads, plan.machine.cores)
+    peak = cores * limits.peak_gflops
+    return Roofline(
+        cores=cores,
+        peak_gflops=peak,
+        cache_gb_per_s=cores * limits.cache_gb_per_s,
+        memory_gb_per_s=min(cores * limits.memory_gb_per_s, max(limits.all_memory_gb_per_s, limits.memory_gb_per_s)),
+        points=[(run, run.problem.flops / least_bytes(run.problem)) for run in known],
+        gflops=sum(run.problem.flops for run in known) / sum(run.time_ms for run in known) / 1e6,
+        above_peak=layer_count(run for run in known if run.gflops > peak),
+        on_fewer_cores=layer_count(run for run in known if run.first.threads < cores),
+    )
+
+
+def least_bytes(problem: Problem) -> int:
+    """The input, weights, residual and output, once each. What a fused group passes on inside never leaves a core."""
+    source, target = tensor_bytes(problem)
+    return source + target * (1 + problem.residual) + 4 * sum(shape.weight_count for shape in problem.chain)
