@@ -27,7 +27,11 @@ def connect(path: Path, name: str, options: str, wait_s: float) -> sqlite3.Conne
     # SQLite takes a device, or a file of one byte, for an empty database, and would write over it.
     if path.exists() and (not path.is_file() or path.stat().st_size == 1):
         raise AutotuneError(f"{name} {_NOT_A_DATABASE}")
-    connection = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", wait_s, isolation_level=None, uri=True)
+    return prepared(sqlite3.connect(f"{path.absolute().as_uri()}?{options}", wait_s, isolation_level=None, uri=True))
+
+
+def prepared(connection: sqlite3.Connection) -> sqlite3.Connection:
+    connection.row_factory = sqlite3.Row
     connection.text_factory = lambda data: data.decode(errors="backslashreplace")
     return connection
 

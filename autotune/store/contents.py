@@ -29,7 +29,6 @@ class Contents:
 def contents(
     connection: sqlite3.Connection, machine: Machine | None, newest: int, problems: Collection[Problem] | None
 ) -> Contents:
-    connection.row_factory = sqlite3.Row
     networks: dict[str, list[Problem]] = {}
     for row in connection.execute("SELECT * FROM _layer JOIN _problem ON _problem.id = problem_id"):
         if problem := rows.parse_problem(row):

@@ -1,73 +1,57 @@
 """Reading a database, by a user's SQL or whole, with no way to change anything."""
 
 import sqlite3
-from collections.abc import Callable, Collection
-from contextlib import closing
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
 
 from autotune.errors import AutotuneError, printable
-from autotune.files import StrPath, describe
+from autotune.files import StrPath
 from autotune.machine import Machine
 from autotune.problem import Problem
-from autotune.store import schema, sweeps
-from autotune.store.connection import connect, error_code, explaining_errors
+from autotune.store import sweeps
+from autotune.store.connection import error_code
 from autotune.store.contents import Contents, contents
+from autotune.store.snapshot import current_views, stored_tables
 
 Result = tuple[list[str], list[tuple[Any, ...]]]
-_T = TypeVar("_T")
+Parameters = Sequence[object] | Mapping[str, object]
 
-_WAIT_S = 5
 _STEPS_BETWEEN_SIGNALS = 10_000
 _READING = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION, sqlite3.SQLITE_RECURSIVE}
 # An argument to one of these names what to look at. With any other pragma it sets a value.
 _INSPECTING_PRAGMAS = {"table_info", "table_xinfo", "table_list", "integrity_check", "quick_check"}
 _VALUE_PRAGMAS = {"user_version", "application_id", "page_count", "page_size", "function_list"}
-_HINT = "the views are measurements, machines, layers and sweeps, and PRAGMA table_info(VIEW) lists their columns"
+_HINT = (
+    "the views are measurements, winners, machines, networks, layers and sweeps, "
+    "and PRAGMA table_info(VIEW) lists their columns"
+)
 
 
-def query(path: StrPath, sql: str) -> Result:
+def query(path: StrPath, sql: str, parameters: Parameters = ()) -> Result:
     """The column names and rows that one statement gives."""
-    return _reading(path, lambda connection: _run(connection, sql))
+    with current_views(path) as connection:
+        return run(connection, sql, parameters)
 
 
 def read(
     path: StrPath, machine: Machine | None = None, newest: int = -1, problems: Collection[Problem] | None = None
 ) -> Contents:
     """With all the trials, or with only one machine's, some problems' or the newest few."""
-    return _reading(path, lambda connection: contents(connection, machine, newest, problems))
+    with stored_tables(path) as connection:
+        return contents(connection, machine, newest, problems)
 
 
 def sweep_plan(path: StrPath, number: int) -> str | None:
-    return _reading(path, lambda connection: sweeps.plan_text(connection, number))
+    with stored_tables(path) as connection:
+        return sweeps.plan_text(connection, number)
 
 
-def _reading(path: StrPath, action: Callable[[sqlite3.Connection], _T]) -> _T:
-    name = describe(path, "database")
-    with explaining_errors(name):
-        if not Path(path).exists():
-            raise AutotuneError(f"{name} does not exist: check the path, or run tune-network to create it")
-        try:
-            return _opened(Path(path), name, "mode=ro", action)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode == sqlite3.SQLITE_READONLY_ROLLBACK:
-                raise AutotuneError(f"{name} was left in mid-write: run tune-network on it to recover it") from error
-            # A copy taken during tuning needs a log, which a read-only folder cannot hold. If it came with none,
-            # nobody is writing and the file is all there is.
-            needs_log = error_code(error) in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN)
-            if not needs_log or Path(f"{Path(path).resolve()}-wal").exists():
-                raise
-            return _opened(Path(path), name, "mode=ro&immutable=1", action)
-
-
-def _opened(path: Path, name: str, options: str, action: Callable[[sqlite3.Connection], _T]) -> _T:
-    with closing(connect(path, name, options, _WAIT_S)) as connection:
-        if not schema.checked_version(connection, name):
-            raise AutotuneError(f"{name} is empty: check the path, or run tune-network to fill it")
-        return action(connection)
-
-
-def _run(connection: sqlite3.Connection, sql: str) -> Result:
+def run(connection: sqlite3.Connection, sql: str, parameters: Parameters) -> Result:
+    """The connection can only read from then on."""
+    if not isinstance(sql, str):
+        raise AutotuneError(f"the query must be given as text, not as {type(sql).__name__}")
+    values = _bindable(parameters)
     refused = False
 
     def authorize(action: int, subject: str | None, argument: str | None, *_: str | None) -> int:
@@ -82,10 +66,13 @@ def _run(connection: sqlite3.Connection, sql: str) -> Result:
     # Python handles a signal only while Python code runs. sqlite3 then drops the exception and stops the query.
     connection.set_progress_handler(lambda: 0, _STEPS_BETWEEN_SIGNALS)
     try:
-        cursor = connection.execute(sql)
+        connection.row_factory = None
+        cursor = connection.execute(sql, values)
         found = cursor.fetchall()
     except MemoryError:
         raise AutotuneError("the query's result does not fit in memory: add a LIMIT") from None
+    except OverflowError:
+        raise AutotuneError("the query has a parameter that is too large: use at most 64 bits") from None
     except ValueError:
         raise AutotuneError("the query is not valid text: type it again as UTF-8") from None
     except sqlite3.Error as error:
@@ -99,6 +86,23 @@ def _run(connection: sqlite3.Connection, sql: str) -> Result:
     if cursor.description is None:
         raise AutotuneError("the query selects nothing: give one such as 'SELECT * FROM machines'")
     return [column[0] for column in cursor.description], found
+
+
+def _bindable(parameters: object) -> list[object] | dict[str, object]:
+    if isinstance(parameters, Mapping):
+        return {name: _plain(value) for name, value in parameters.items()}
+    if isinstance(parameters, str | bytes) or not isinstance(parameters, Sequence):
+        raise AutotuneError(f"the query's parameters must be a list or a dict, not {type(parameters).__name__}")
+    return list(map(_plain, parameters))
+
+
+def _plain(value: object) -> object:
+    # SQLite would take NumPy's numbers for blobs, which equal nothing.
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if value is not None and not isinstance(value, str | bytes):
+        raise AutotuneError(f"the query has a parameter of type {type(value).__name__}: give text, a number or None")
+    return value
 
 
 def _only_reads(action: int, subject: str, argument: str | None) -> bool:

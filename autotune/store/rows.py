@@ -3,8 +3,8 @@
 import json
 import math
 import operator
+import re
 import sqlite3
-import uuid
 from dataclasses import asdict, fields
 from functools import lru_cache
 from typing import Any, get_args, get_type_hints
@@ -12,11 +12,14 @@ from typing import Any, get_args, get_type_hints
 from autotune.errors import AutotuneError
 from autotune.machine import Limits, Machine
 from autotune.problem import MAX_THREADS, Activation, Config, Problem, Trial, parse_chain
+from autotune.store.sweeps import Point, Result
 
 Columns = dict[str, object]
 
 _FIGURES = ("time_ms", "spread", "reference_ms", "reference_usual_ms", "energy_mj", "idle_watts", "window_s")
 _STATUSES = get_args(get_type_hints(Trial)["status"])
+_SWEEP = get_type_hints(Point) | get_type_hints(Result)
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z", re.ASCII)
 
 
 def machine_columns(machine: Machine) -> Columns:
@@ -39,7 +42,6 @@ def problem_columns(problem: Problem) -> Columns:
 def trial_columns(trial: Trial) -> Columns:
     # Numbers are converted because SQLite would take NumPy's for blobs.
     return {
-        "uid": uuid.uuid4().hex,
         "algorithm": trial.config.algorithm,
         "params": json.dumps(trial.config.params, sort_keys=True, default=operator.index),
         "threads": int(trial.config.threads),
@@ -56,9 +58,18 @@ def trial_columns(trial: Trial) -> Columns:
 def parse(row: sqlite3.Row) -> tuple[Machine, Trial] | None:
     """A trial joined to its machine and problem, or None if another program has left something else there."""
     try:
-        return _machine(row), _trial(row)
+        return _machine(row), _trial(row, _problem(_typed(row["shape"], str), row["residual"], row["activation"]))
     except (AutotuneError, ValueError, RecursionError):
         return None
+
+
+def parse_machine(row: sqlite3.Row) -> Machine | None:
+    """None also if the row is not the machine that its fingerprint names."""
+    try:
+        machine = _machine(row)
+    except (ValueError, RecursionError):
+        return None
+    return machine if machine.fingerprint == row["fingerprint"] else None
 
 
 def parse_limits(row: sqlite3.Row) -> tuple[Machine, Limits] | None:
@@ -77,6 +88,39 @@ def parse_problem(row: sqlite3.Row) -> Problem | None:
         return None
 
 
+def checked_trial(row: sqlite3.Row, problem: Problem) -> Columns | None:
+    """Another file's row as it should go into ours, without its links. None if the tuner would not write it."""
+    try:
+        trial = _trial(row, problem)
+        if trial.samples < 0 or (trial.energy_mj is not None and not trial.energy_source):
+            return None
+        return trial_columns(trial) | _identity(row)
+    except (ValueError, RecursionError):
+        return None
+
+
+def checked_layer(row: sqlite3.Row) -> Columns | None:
+    columns = {name: row[name] for name in ("network", "position", "name")}
+    return columns if list(map(type, columns.values())) == [str, int, str] and row["position"] > 0 else None
+
+
+def checked_sweep(row: sqlite3.Row) -> Columns | None:
+    try:
+        columns = {name: _typed(row[name], *(get_args(hint) or [hint])) for name, hint in _SWEEP.items()}
+        _typed(json.loads(row["inputs"]), dict)
+        in_range = all(0 <= value < math.inf for value in columns.values() if isinstance(value, int | float))
+        is_whole = all(row[name] for name in ("batch", "threads", "time_ms", "watts", "energy_source"))
+        return columns | _identity(row) if in_range and is_whole else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _identity(row: sqlite3.Row) -> Columns:
+    if not _typed(row["uid"], str) or not _MOMENT.fullmatch(_typed(row["measured_at"], str)):
+        raise ValueError("the uid or the date is not valid")
+    return {"uid": row["uid"], "measured_at": row["measured_at"]}
+
+
 def _machine(row: sqlite3.Row) -> Machine:
     return Machine(
         cpu=_typed(row["cpu"], str),
@@ -88,7 +132,7 @@ def _machine(row: sqlite3.Row) -> Machine:
     )
 
 
-def _trial(row: sqlite3.Row) -> Trial:
+def _trial(row: sqlite3.Row, problem: Problem) -> Trial:
     figures = {name: _typed(row[name], float, type(None)) for name in _FIGURES}
     if not all(figure is None or 0 <= figure < math.inf for figure in figures.values()):
         raise ValueError("a figure is out of range")
@@ -97,7 +141,7 @@ def _trial(row: sqlite3.Row) -> Trial:
     if not 1 <= _typed(row["threads"], int) <= MAX_THREADS:
         raise ValueError("the thread count is out of range")
     return Trial(
-        problem=_problem(_typed(row["shape"], str), row["residual"], row["activation"]),
+        problem=problem,
         config=Config(_typed(row["algorithm"], str), _knobs(_typed(row["params"], str)), row["threads"]),
         generator=_typed(row["generator"], int),
         status=row["status"],
@@ -124,7 +168,10 @@ def _knobs(text: str) -> tuple[tuple[str, int | str], ...]:
 def _problem(shape: str, residual: int, activation: Activation) -> Problem:
     if residual not in (0, 1) or activation not in get_args(Activation):
         raise ValueError("the residual or the activation is unknown")
-    return Problem(parse_chain(shape), bool(residual), activation)
+    problem = Problem(parse_chain(shape), bool(residual), activation)
+    if problem.flops >= 2**63:
+        raise ValueError("the operations are too many to store")
+    return problem
 
 
 def _typed(value: object, *types: type) -> Any:

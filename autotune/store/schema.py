@@ -1,7 +1,9 @@
 """Which files are our databases, and bringing one up to date."""
 
+import functools
 import sqlite3
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 
 from autotune.errors import AutotuneError
@@ -12,11 +14,14 @@ _APPLICATION_ID = int.from_bytes(b"CvAt")
 
 def checked_version(connection: sqlite3.Connection, name: str) -> int:
     """The schema's version, or 0 for an empty database. Raises if this release should keep its hands off."""
-    # One statement sees one state, even while another tuner creates the schema.
-    application, version, objects = connection.execute(
-        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master) "
-        "FROM pragma_application_id, pragma_user_version"
-    ).fetchone()
+    # A savepoint sees one state, even while another tuner creates the schema. One statement on `pragma_user_version`
+    # would too, but a file can have a view of that name.
+    connection.execute("SAVEPOINT version")
+    application, version, objects = (
+        connection.execute(statement).fetchall()[0][0]
+        for statement in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+    )
+    connection.execute("RELEASE version")
     if (application, version, objects) == (0, 0, 0):
         return 0
     if application != _APPLICATION_ID or version < 1:
@@ -28,6 +33,10 @@ def checked_version(connection: sqlite3.Connection, name: str) -> int:
     return int(version)
 
 
+def is_latest(connection: sqlite3.Connection, name: str) -> bool:
+    return checked_version(connection, name) == len(_migrations())
+
+
 def migrate(connection: sqlite3.Connection, name: str) -> None:
     """Apply the missing migrations. The caller holds a write transaction, so all of them happen or none."""
     current = checked_version(connection, name)
@@ -36,6 +45,15 @@ def migrate(connection: sqlite3.Connection, name: str) -> None:
             connection.execute(statement)
         connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         connection.execute(f"PRAGMA user_version = {version}")
+
+
+@functools.cache
+def first_columns() -> dict[str, list[str]]:
+    """The tables of format 1, which hold all that was measured. Every later format has them too."""
+    with closing(sqlite3.connect(":memory:")) as connection:
+        connection.executescript(_migrations()[0].read_text(encoding="utf-8"))
+        tables = connection.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB '_*'").fetchall()
+        return {name: [column[1] for column in connection.execute(f"PRAGMA table_info({name})")] for [name] in tables}
 
 
 def _migrations() -> list[Path]:

@@ -12,11 +12,12 @@ from typing import Self
 from autotune.files import StrPath, describe
 from autotune.machine import Limits, Machine
 from autotune.problem import Problem, Trial
-from autotune.store import contents, rows, schema, sweeps
+from autotune.store import contents, derived, rows, schema, sweeps, tables
 from autotune.store.connection import connect, error_code, explaining_errors
 from autotune.store.sweeps import Point, Result, SweepRow
 
-_WAIT_S = 30
+_WAIT_S = 120  # a tuner must outlast a merge or a prune of millions of rows
+_CACHE_KB = 128 << 10  # at most: those two visit the index of uids in random order
 
 
 class Store:
@@ -26,8 +27,9 @@ class Store:
     outlives the process. The last to close it folds the log in, as a plain file can be read on a read-only mount.
     """
 
-    def __init__(self, path: StrPath) -> None:
-        self._name = describe(path, "database")
+    def __init__(self, path: StrPath, name: str | None = None) -> None:
+        """`name` is what messages call a file whose path would mean nothing to the user."""
+        self._name = name or describe(path, "database")
         with explaining_errors(self._name):
             # A file in the folder's place is reported by the attempt to connect.
             with suppress(FileExistsError):
@@ -54,35 +56,31 @@ class Store:
 
     def add(self, machine: Machine, *trials: Trial) -> None:
         """Record trials, and commit them."""
-        with self._transaction():
-            machine_id = self._machine_id(machine)
-            problem_ids = {problem: self._problem_id(problem) for problem in dict.fromkeys(t.problem for t in trials)}
+        with self.transaction() as connection:
+            machine_id = tables.machine_id(connection, machine)
+            problems = dict.fromkeys(trial.problem for trial in trials)
+            problem_ids = {problem: tables.problem_id(connection, problem) for problem in problems}
             for trial in trials:
-                links = {"machine_id": machine_id, "problem_id": problem_ids[trial.problem]}
-                self._insert("_trial", rows.trial_columns(trial) | links)
+                links = {"uid": uuid.uuid4().hex, "machine_id": machine_id, "problem_id": problem_ids[trial.problem]}
+                tables.insert(connection, "_trial", rows.trial_columns(trial) | links)
 
     def add_limits(self, machine: Machine, limits: Limits) -> Limits:
         """Gives the best of these and any that were stored before."""
-        with self._transaction():
-            best = limits.best_of(self.limits(machine) or limits)
-            columns = {name: float(figure) for name, figure in asdict(best).items()}
-            settings = ", ".join(f"{name} = :{name}" for name in columns)
-            row = {"id": self._machine_id(machine)}
-            self._connection.execute(f"UPDATE _machine SET {settings} WHERE id = :id", columns | row)
-        return best
+        with self.transaction() as connection:
+            return tables.raise_limits(connection, machine, limits)
 
     def add_network(self, name: str, layers: Sequence[tuple[str, Problem]]) -> None:
         """Link a network's layer names to their problems. Doing so again changes nothing."""
-        with self._transaction():
+        with self.transaction() as connection:
             for position, (layer, problem) in enumerate(layers, 1):
-                problem_id = self._problem_id(problem)
-                self._insert("_layer", {"network": name, "position": position, "name": layer, "problem_id": problem_id})
+                link = {"problem_id": tables.problem_id(connection, problem)}
+                tables.insert(connection, "_layer", {"network": name, "position": position, "name": layer, **link})
 
     def add_sweep(self, machine: Machine, point: Point, result: Result) -> SweepRow:
-        with self._transaction():
-            links = {"uid": uuid.uuid4().hex, "machine_id": self._machine_id(machine)}
-            self._insert("_sweep", asdict(point) | asdict(result) | links)
-            [number] = self._connection.execute("SELECT last_insert_rowid()").fetchone()
+        with self.transaction() as connection:
+            links = {"uid": uuid.uuid4().hex, "machine_id": tables.machine_id(connection, machine)}
+            tables.insert(connection, "_sweep", asdict(point) | asdict(result) | links)
+            [number] = connection.execute("SELECT last_insert_rowid()").fetchone()
         return SweepRow(number, machine.frequency_mhz, point, result)
 
     def sweep(self, machine: Machine, point: Point, meter: tuple[str, str]) -> SweepRow | None:
@@ -104,14 +102,32 @@ class Store:
         with explaining_errors(self._name):
             return contents.limits(self._connection).get(machine)
 
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """All of the changes happen or none, and the views agree with them."""
+        with explaining_errors(self._name), self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            yield self._connection
+            derived.refresh(self._connection)
+
+    def compact(self) -> None:
+        """Give the room of removed rows back to the file system."""
+        with explaining_errors(self._name):
+            self._connection.execute("VACUUM")
+            # A tuner cannot write while this waits for a reader. If it gives up, the last to close does the same.
+            self._connection.execute("PRAGMA busy_timeout = 1000")
+            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            self._connection.execute(f"PRAGMA busy_timeout = {_WAIT_S * 1000}")
+
     def _prepare(self) -> None:
-        self._connection.row_factory = sqlite3.Row
         # Starting the log writes to the file, so find out first whose it is.
         schema.checked_version(self._connection, self._name)
         self._start_log()
         self._connection.execute("PRAGMA synchronous = NORMAL")
-        with self._transaction():
-            schema.migrate(self._connection, self._name)
+        self._connection.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
+        with self.transaction() as connection:
+            schema.migrate(connection, self._name)
+            derived.adopt_kernels(connection)
 
     def _start_log(self) -> None:
         # When two connections change the mode at once, SQLite fails one without waiting.
@@ -124,26 +140,3 @@ class Store:
                 if error_code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
             time.sleep(0.01)
-
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with explaining_errors(self._name), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            yield
-
-    def _machine_id(self, machine: Machine) -> int:
-        return self._id("_machine", rows.machine_columns(machine), "fingerprint")
-
-    def _problem_id(self, problem: Problem) -> int:
-        return self._id("_problem", rows.problem_columns(problem), "shape", "residual", "activation")
-
-    def _id(self, table: str, columns: rows.Columns, *key: str) -> int:
-        self._insert(table, columns)
-        match = " AND ".join(f"{column} = :{column}" for column in key)
-        return int(self._connection.execute(f"SELECT id FROM {table} WHERE {match}", columns).fetchone()[0])
-
-    def _insert(self, table: str, columns: rows.Columns) -> None:
-        names, marks = ", ".join(f'"{name}"' for name in columns), ", ".join("?" * len(columns))
-        # A name from a file system can hold lone surrogates, which have no UTF-8.
-        values = [v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in columns.values()]
-        self._connection.execute(f"INSERT INTO {table} ({names}) VALUES ({marks}) ON CONFLICT DO NOTHING", values)

@@ -1,0 +1,102 @@
+"""How the algorithms compare on one problem and one machine."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+# The tuner's races never drop a candidate that is this close to the best (docs/tuning.md).
+TIE = 1.03
+
+_ENTRIES = """
+    SELECT
+        id, uid, measured_at, algorithm, params, threads, generator, status != 'ok',
+        time_ms / coalesce(nullif(reference_ms, 0) / nullif(reference_usual_ms, 0), 1),
+        reference_usual_ms + 0, window_s IS NOT NULL, energy_mj, energy_source
+    FROM _trial WHERE problem_id = ? AND machine_id = ? ORDER BY id
+"""
+
+
+class Entry(NamedTuple):
+    """As much of a trial as ranking needs. A `Trial` takes ten times as long to make."""
+
+    id: int
+    uid: str
+    measured_at: str
+    algorithm: str
+    params: str
+    threads: int
+    generator: int
+    is_failure: bool
+    steady_time_ms: float  # of one that `sound` gives
+    reference_usual_ms: float | None
+    is_metered: bool
+    energy_mj: float | None
+    energy_source: str | None
+
+
+class Standing(NamedTuple):
+    algorithm: str
+    threads: int
+    trials: int
+    failures: int
+    outdated: int
+    outcome: str | None = None
+    rival: str | None = None
+    margin: float | None = None
+    speedup_over_direct: float | None = None
+    params: str | None = None
+    steady_time_ms: float | None = None
+    energy_mj: float | None = None
+    energy_source: str | None = None
+
+
+def entries(connection: sqlite3.Connection, problem_id: int, machine_id: int) -> list[Entry]:
+    """In the order they were added."""
+    return list(map(Entry._make, connection.execute(_ENTRIES, (problem_id, machine_id))))
+
+
+def sound(found: Sequence[Entry]) -> list[Entry]:
+    """Fastest first. As for the tuner, a candidate that ever failed is out at every thread count."""
+    faulty = {(each.algorithm, each.generator, each.params) for each in found if each.is_failure}
+    timed = (each for each in found if (each.steady_time_ms or 0) > 0)
+    return sorted(
+        (each for each in timed if (each.algorithm, each.generator, each.params) not in faulty),
+        key=lambda each: (each.steady_time_ms, not each.is_metered, str(each.params)),
+    )
+
+
+def standings(found: Sequence[Entry], generators: Mapping[str, int], refused: Collection[str]) -> Iterator[Standing]:
+    cells: dict[tuple[str, int], list[Entry]] = defaultdict(list)
+    for each in found:
+        cells[each.algorithm, each.threads].append(each)
+    leaders: dict[int, dict[str, Entry]] = {threads: {} for _, threads in cells}
+    for each in sound(found):
+        if each.generator == generators.get(each.algorithm) and each.algorithm not in refused:
+            leaders[each.threads].setdefault(each.algorithm, each)
+    for algorithm, threads in {*cells, *((algorithm, threads) for algorithm in generators for threads in leaders)}:
+        cell = cells[algorithm, threads]
+        current = [each for each in cell if each.generator == generators.get(algorithm)]
+        failures = sum(each.is_failure for each in current)
+        counted = Standing(algorithm, threads, len(current), failures, len(cell) - len(current))
+        yield _compared(counted, leaders[threads]) if algorithm in leaders[threads] else counted
+
+
+def _compared(counted: Standing, leaders: Mapping[str, Entry]) -> Standing:
+    """`leaders` has each algorithm's best, fastest first."""
+    own, direct = leaders[counted.algorithm], leaders.get("direct")
+    rival = next((each for each in leaders.values() if each is not own), None)
+    if rival is None or rival.steady_time_ms > TIE * own.steady_time_ms:
+        outcome = "won"
+    else:
+        outcome = "lost" if own.steady_time_ms > TIE * rival.steady_time_ms else "tied"
+    return counted._replace(
+        outcome=outcome,
+        rival=rival.algorithm if rival else None,
+        margin=rival.steady_time_ms / own.steady_time_ms - 1 if rival else None,
+        speedup_over_direct=direct.steady_time_ms / own.steady_time_ms if direct else None,
+        params=own.params,
+        steady_time_ms=own.steady_time_ms,
+        energy_mj=own.energy_mj,
+        energy_source=own.energy_source,
+    )
