@@ -205,6 +205,13 @@ def test_mistakes_change_no_file(arguments, message):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def test_no_plan_in_a_folder_is_overwritten(monkeypatch):
+    PLAN.save("other.plan.json")
+    monkeypatch.setattr(Plan, "load", lambda _: PLAN)
+    with pytest.raises(AutotuneError, match="would overwrite"):
+        run(".", "-o", "other.plan.json")
+
+
 def test_help_has_an_example_and_loads_nothing_heavy():
     assert "autotune report resnet18.plan.json" in run("--help").stdout
     code = "import sys, autotune.cli.report; print({'matplotlib', 'jinja2', 'numpy'} & set(sys.modules))"

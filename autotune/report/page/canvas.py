@@ -23,6 +23,7 @@ _STYLE = {
     "font.size": 13,
     "text.color": INK,
     "axes.labelcolor": FAINT,
+    "axes.labelpad": 7,
     "axes.edgecolor": "#b6bdc8",
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -93,7 +94,7 @@ class Canvas:
 
 
 @contextmanager
-def canvas(key: str, width: int = 460, height: int = 320, left: int = 62) -> Iterator[Canvas]:
+def canvas(key: str, width: int = 460, height: int = 320, left: int = 66) -> Iterator[Canvas]:
     """`key` keeps the ids inside one chart apart from those of the others. The user's matplotlibrc has no say."""
     with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": key}]):
         yield Canvas(width, height, left)

@@ -48,7 +48,6 @@ def _environment() -> jinja2.Environment:
         finalize=_shown,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
-        lstrip_blocks=True,
     )
     filters = looks.label, looks.figure, looks.percent, looks.counted, looks.places, layer_count, plausible
     environment.filters |= {each.__name__: each for each in filters}

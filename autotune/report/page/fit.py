@@ -79,5 +79,5 @@ def fit(runs: Sequence[Run], machine: Machine, evidence: Evidence, model: CostMo
         )
         for candidate, measured_ms, predicted_ms, is_inside in zip(*columns, strict=True):
             points.append(Point(candidate.config.algorithm, measured_ms, predicted_ms, is_inside, is_trained_on))
-    shapes = {trial.problem.shape_text for trial in sound}
+    shapes = {problem.shape_text for problem in {trial.problem for trial in sound}}
     return Fit(points, len(shapes), len(shapes & trained), cpu_label(hardware) in model.card.cpus, stride)

@@ -28,7 +28,8 @@ def roofline(runs: Sequence[Run], plan: Plan, evidence: Evidence) -> Roofline | 
         return NO_TIMES if runs else NO_LAYERS
     if limits is None:
         return evidence.lack or (
-            "The database has no measured limits for the plan's machine: tune there with a budget above 0."
+            "The database has no measured limits for the plan's machine: give --db the file that tuning filled, or "
+            "tune there with a budget above 0."
         )
     cores = min(plan.threads, plan.machine.cores)
     peak = cores * limits.peak_gflops
