@@ -16,7 +16,7 @@ from onnx import TensorProto, helper
 from PIL import Image
 from small_models import chain, error, expected, image, model_of
 
-from autotune import Session
+from autotune import Session, tune
 from autotune.classify.labels import Labels
 from autotune.cli.main import main
 
@@ -177,6 +177,8 @@ def test_unreadable_inputs_are_named_and_skipped(run):
         "tench\ngreat white, shark\n747 jet\n\n",
         "# fish\nn01440764 tench\nn01484850 great white, shark\nn02690373 747 jet",
         'index,name\n0,tench\n2,747 jet\n1,"great white, shark"',
+        "Fish\n\nName;ID;Seen\n---;---;---\ntench;0.0;yes\n747 jet;2;no\ngreat white, shark;1;no\n;;",
+        '```json\n["tench", "great white, shark", "747 jet"]\n```',
         "1: tench\n2: great white, shark\n3: 747 jet",
         '["tench", "great white, shark", "747 jet"]',
         '{"2": ["n3", "747 jet"], "0": ["n1", "tench"], "1": ["n2", "great white, shark"]}',
@@ -195,7 +197,8 @@ def test_each_kind_of_labels_file(text):
 @pytest.mark.parametrize(
     "text",
     [
-        "a.png 2\nb c.png 2\nd.png 0\nabsent.png 1",
+        "a.png 2\nb c.png 2\nd.png 0\nabsent.png 1\nf (1).png 1",
+        "a.png,2.000e+00\nb\xa0c.png,2\nd.png,0E+00",
         "val/blue/a.png\tblue sky\r\nblue\\b c.png\tn00000003\r\nd\tRed",
         'Results\n\nid;class;size;file name\n1;2.0;7;a.png\n2;blue sky;7;"b c.png"\n3;0;7;d.png\n4;;7;f.png',
         "a.png blue sky\nb c.png blue sky\nd.png red",
@@ -203,7 +206,7 @@ def test_each_kind_of_labels_file(text):
     ],
 )
 def test_each_kind_of_truth_file(text, run):
-    Path("truth").write_text(text)
+    Path("truth").write_text(text, "utf-8")
     Path("labels").write_text("n00000001 red\nn00000002 green\nn00000003 blue sky")
     result = run("m.onnx", "val", "--labels", "labels", "--truth", "truth", "--top", "1")
     assert column(result, "true_class") == [2, 2, 0, None, None]
@@ -213,6 +216,12 @@ def test_each_kind_of_truth_file(text, run):
 
 def test_folders_without_labels_are_numbered_as_imagefolder_does(run):
     assert column(run("m.onnx", "val", "--truth", "val", "--top", "1"), "true_class") == [0, 0, 1, 2, 2]
+
+
+def test_a_plan_gives_the_batch_and_image_size(run):
+    onnx.save(chain(("n", 3, "h", "w"), [(8, 3)]), "m.onnx")
+    tune("m.onnx", input_shape=(2, 3, 6, 10), threads=1, budget=0).save("plan.json")
+    assert column(run("m.onnx", "val", "--plan", "plan.json"), "first_batch_shape") == ["2x8x6x10"]
 
 
 def test_names_stay_text(run):

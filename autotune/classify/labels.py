@@ -10,13 +10,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from autotune.classify.label_table import table_rows
 from autotune.errors import AutotuneError
 from autotune.files import describe, read_text
 
 _SYNSET = re.compile(r"(n[0-9]{8})[\s,;:|]+(.+)")
 _NUMBERED = re.compile(r"[\"']?([0-9]{1,9})[\"']?(?:\s*[,;:|\t]|\s)\s*(.+)")
 _STRUCTURED = re.compile(r"\s*(\{\s*[\"'0-9}]|\[\s*[\"'\[\]{])")
-_COMMENT = re.compile(r"#\s+\S")
+_REMARK = re.compile(r"^ *((#|//) +\S.*|```\w*)$", re.MULTILINE)
+_EMPTY_ROW = re.compile(r"[,;\s]{2,}")
 
 _Entry = tuple[str, ...]  # what a class is called: any identifier, then the name to print
 
@@ -24,7 +26,7 @@ _Entry = tuple[str, ...]  # what a class is called: any identifier, then the nam
 class Labels:
     def __init__(self, path: str) -> None:
         self.file = describe(path, "labels file")
-        text = read_text(path, "labels file")
+        text = _REMARK.sub("", read_text(path, "labels file"))
         entries = self._structured(text) if _STRUCTURED.match(text) else self._lines(text)
         self.names = [entry[-1] for entry in entries]
         self._whole: dict[str, set[int]] = defaultdict(set)
@@ -47,8 +49,11 @@ class Labels:
             raise AutotuneError(f"{self.file} has {count} names, but the model has {classes} classes: {way}")
 
     def _lines(self, text: str) -> list[_Entry]:
-        lines = [line for line in map(str.strip, text.split("\n")) if line.strip(",;") or len(line) == 1]
-        lines = [line for line in lines if not _COMMENT.match(line)]
+        lines = [line for line in text.split("\n") if line.strip() and not _EMPTY_ROW.fullmatch(line)]
+        if rows := table_rows(lines):
+            indexed = [(index, entry) for index, entry in rows if index is not None]
+            return self._ordered(indexed) if indexed else [entry for _, entry in rows]
+        lines = [line.strip() for line in lines]
         matches = [_NUMBERED.fullmatch(line) for line in lines]
         headings = next((index for index, match in enumerate(matches) if match), 0)
         numbered = [(int(match[1]), match[2]) for match in matches if match]

@@ -13,7 +13,7 @@ from autotune.graph.ports import Port
 Skip = Callable[[AutotuneError], None]
 
 # HEIC and JPEG XL cannot be decoded, but a photograph must not be passed over in silence.
-_SUFFIXES = (
+SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".jxl", ".npy"),
 )
@@ -74,5 +74,5 @@ def _walk(folder: str, above: tuple[str, ...], skip: Skip) -> Iterator[str]:
         if os.path.isdir(path):
             yield from _walk(path, (*above, real), skip)
         # A broken link is worth naming, but reading a pipe would never end.
-        elif path.lower().endswith(_SUFFIXES) and (os.path.isfile(path) or not os.path.exists(path)):
+        elif path.lower().endswith(SUFFIXES) and (os.path.isfile(path) or not os.path.exists(path)):
             yield path

@@ -1,17 +1,15 @@
 """Each sample's true class, from a file or from the sub-folder that it lies in."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from autotune.classify.cells import index_in
 from autotune.classify.labels import Labels
 from autotune.classify.samples import Sample
 from autotune.classify.truth_file import Claim, read_claims
 from autotune.errors import AutotuneError, warn
 from autotune.files import describe
-
-_INDEX = re.compile(r"([0-9]{1,9})(\.0+)?")  # pandas writes 3.0 in a column that has gaps
 
 
 class Truth:
@@ -38,20 +36,20 @@ class Truth:
     def _known(self, count: int) -> dict[str, int]:
         """The labels that are not read as indices."""
         texts = {claim.label for claim in self._claims}
-        are_numbers = all(map(_INDEX.fullmatch, texts))
+        are_numbers = None not in map(index_in, texts)
         if self._labels:
             named = {text: found[0] for text in texts if len(found := self._labels.find(text)) == 1}
             # One class called "747" must not capture that index.
             return {} if are_numbers and len(named) < len(texts) else named
         in_order = {name: index for index, name in enumerate(self._folders)} if len(self._folders) == count else {}
-        if are_numbers and any(in_order[text] != float(text) for text in texts & in_order.keys()):
+        if are_numbers and any(in_order[text] != index_in(text) for text in texts & in_order.keys()):
             warn("the sub-folders' numbers are taken as indices, though ImageFolder sorts them otherwise: see --labels")
         return {} if are_numbers else in_order
 
     def _index(self, claim: Claim, count: int) -> int:
-        if (match := _INDEX.fullmatch(claim.label)) and int(match[1]) < count:
-            return int(match[1])
-        if match:
+        if (index := index_in(claim.label)) is not None and index < count:
+            return index
+        if index is not None:
             cause = f"is not a class of this model: count them from 0 to {count - 1}"
         elif self._labels and (found := self._labels.find(claim.label)):
             cause = f"names classes {found[0]} and {found[1]}: write the index or the synset instead"

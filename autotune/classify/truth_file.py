@@ -1,6 +1,5 @@
 """Which label a truth file gives each sample. A line is split wherever that leaves the name of an input."""
 
-import csv
 import os
 import re
 import unicodedata
@@ -10,12 +9,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autotune.classify.arrays import is_array, open_array
-from autotune.classify.samples import Sample
+from autotune.classify.cells import LONGEST_LINE, SEPARATORS, headings, index_in, split
+from autotune.classify.samples import SUFFIXES, Sample
 from autotune.errors import AutotuneError
 from autotune.files import describe, read_text
 
-_SEPARATORS = "\t,;|"
-_LONGEST_LINE = 10_000
 _NAME_HEADING = re.compile(r"(file|image|img|input|sample|photo)?(name|path|id|file)?")
 _LABEL_HEADING = re.compile(r"(true|ground)?(label|class|category|target|truth|synset|wnid)(id|idx|index|name)?")
 
@@ -43,8 +41,8 @@ def read_claims(path: str, samples: Sequence[Sample]) -> list[Claim]:
             raise AutotuneError(f"{file} holds {array.shape} of {array.dtype}: save one class index for each sample")
         return _in_order([(str(index), file) for index in array.ravel().tolist()], samples, file)
     numbered = enumerate(read_text(path, "truth file").split("\n"), 1)
-    lines = [(line[:_LONGEST_LINE], f"{file}, line {number}") for number, line in numbered if line.strip()]
-    if lines and all(line.strip().isdecimal() for line, _ in lines):
+    lines = [(line[:LONGEST_LINE], f"{file}, line {number}") for number, line in numbered if line.strip()]
+    if lines and all(index_in(line) is not None for line, _ in lines):
         return _in_order(lines, samples, file)
     claims, header, finder = [], None, _Finder(samples, os.path.dirname(path))
     for line, place in lines:
@@ -68,13 +66,9 @@ def _in_order(labels: list[tuple[str, str]], samples: Sequence[Sample], file: st
     return [Claim(sample, label.strip(), place) for sample, (label, place) in zip(samples, labels, strict=True)]
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-
-
 def _header(line: str) -> _Header | None:
-    for separator in _SEPARATORS:
-        words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in _cells(line, separator)]
+    for separator in SEPARATORS:
+        words = headings(line, separator)
         names = [index for index, word in enumerate(words) if word and _NAME_HEADING.fullmatch(word)]
         labels = [index for index, word in enumerate(words) if _LABEL_HEADING.fullmatch(word)]
         if names and labels:
@@ -85,14 +79,17 @@ def _header(line: str) -> _Header | None:
 
 def _readings(line: str, header: _Header | None) -> Iterator[tuple[str, str]]:
     """Each (name, label) that the line could mean, the likeliest first."""
-    if header and len(cells := _cells(line, header.separator)) > max(header.label, *header.names):
+    if header and len(cells := split(line, header.separator)) > max(header.label, *header.names):
         yield from ((cells[index], cells[header.label]) for index in header.names)
         return
-    rows = [(separator, list(filter(None, _cells(line, separator)))) for separator in _SEPARATORS if separator in line]
+    rows = [(separator, list(filter(None, split(line, separator)))) for separator in SEPARATORS if separator in line]
     yield from ((cells[0], separator.join(cells[1:])) for separator, cells in rows if cells)
     line = line.strip()
     for gap in reversed(list(re.finditer(r"\s+", line))):
-        yield line[: gap.start()].strip('"'), line[gap.end() :].strip('"')
+        name, label = line[: gap.start()].strip('"'), line[gap.end() :].strip('"')
+        yield name, label
+        if name.lower().endswith(SUFFIXES):
+            break  # or a line about "cat (1).jpg" would be read as one about cat.jpg
     yield from ((cells[1], cells[0]) for _, cells in rows if len(cells) == 2 and not cells[1].isdecimal())
 
 
@@ -121,4 +118,6 @@ class _Finder:
 
 
 def _key(name: str) -> str:
-    return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+    """Blind to Windows' separators, macOS's accents, no-break spaces, and file names read in an ASCII locale."""
+    text = name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    return os.path.normpath(unicodedata.normalize("NFKC", text).replace("\\", "/"))
