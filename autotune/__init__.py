@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import AutotuneError, AutotuneWarning
 
 if TYPE_CHECKING:
+    from autotune.database import Database
+    from autotune.measuring.bench import bench
+    from autotune.measuring.profile import profile
     from autotune.plan import Plan
     from autotune.session import Session
     from autotune.tuning.api import tune
 
 __version__ = "0.1.0"
-__all__ = ["AutotuneError", "AutotuneWarning", "Plan", "Session", "__version__", "tune"]
+__all__ = ["AutotuneError", "AutotuneWarning", "Database", "Plan", "Session", "__version__", "bench", "profile", "tune"]
 
 # Imported on first use: running a plan must not load the tuner, and `--help` must load neither.
-_HOMES = {"Plan": "autotune.plan", "Session": "autotune.session", "tune": "autotune.tuning.api"}
+_HOMES = {
+    "Database": "autotune.database",
+    "Plan": "autotune.plan",
+    "Session": "autotune.session",
+    "bench": "autotune.measuring.bench",
+    "profile": "autotune.measuring.profile",
+    "tune": "autotune.tuning.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,9 @@ from autotune.deployment import Deployment
 from autotune.engine.team import Team
 from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
-from autotune.plan import Plan
+from autotune.plan import Plan, sections
 from autotune.predict.hardware import Hardware
+from autotune.predict.pins import pins_of
 from autotune.problem import Lineup
 from autotune.tuning.entries import joined
 from autotune.tuning.live import LiveRace, Standing
@@ -43,7 +44,10 @@ class BestOf:
                 Hardware.of(deployment.machine, deployment.target),
                 CodeCache(deployment.target, self._cache_folder),
             )
-            self._sizes[key] = LiveRace(*deployment.choices(shapes), deployment.threads, hardware, cache, team)
+            (graph, start), threads = deployment.choices(shapes), deployment.threads
+            pinned = pins_of(deployment.plan, graph.problems, graph.chains, threads, deployment.target)
+            pins = {unit: config for unit, config in pinned.items() if start.get(unit) == config}
+            self._sizes[key] = LiveRace(graph, start, pins, threads, hardware, cache, team)
         if isinstance(found := self._sizes.get(key), LiveRace):
             self._last_calls[key] = self._calls
             return found
@@ -61,10 +65,8 @@ class BestOf:
         deployment = self._deployment
         parts = [(each.size, each.layers) for each in map(_standing, self._sizes.values())]
         if (old := deployment.plan) and old.sizes and not deployment.machine.cpu_differences(old.machine):
-            count, rest = divmod(len(old.layers), len(old.sizes))
             raced = [size.inputs for size, _ in parts]
-            kept = ((size, list(old.layers[n * count : (n + 1) * count])) for n, size in enumerate(old.sizes))
-            parts += [part for part in kept if part[0].inputs not in raced and not rest]
+            parts += [(size, list(layers)) for size, layers in sections(old) if size and size.inputs not in raced]
         layers, sizes = joined([layers for _, layers in parts]), tuple(size for size, _ in parts)
         return Plan(
             deployment.machine, layers, deployment.model.label, "time", deployment.threads, sizes, cpus=deployment.cpus

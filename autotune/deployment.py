@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from autotune import folders, sysfs
 from autotune.engine import system
 from autotune.engine.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 from autotune.engine.blueprint import Blueprint
 from autotune.engine.team import runner_routines
 from autotune.errors import AutotuneError, warn
+from autotune.feeds import Feed, made_up, read_feeds
 from autotune.files import StrPath, describe
 from autotune.graph.lowering import lower
 from autotune.graph.model import ModelLike, load_model
@@ -19,6 +22,7 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.compiler import with_callees
 from autotune.jit.target import host_target
 from autotune.plan import Plan, plan_from
+from autotune.plans import folder
 from autotune.predict.choices import Chooser
 from autotune.problem import Lineup, checked_threads
 
@@ -32,10 +36,11 @@ class Deployment:
         weights: StrPath | None,
         cpus: CpuList | None = None,
     ) -> None:
-        self.plan = plan = plan_from(plan, "plan")
-        self.target = host_target()
+        self.target, self.model = host_target(), load_model(model, weights)
+        self.cpus = checked_cpus(cpus)
+        self.plan = plan = plan_from(self._from_folder(plan), "plan")
         ours = None if plan is None or system.this_machine(self.target).cpu_differences(plan.machine) else plan
-        self.cpus = _planned_cpus(ours) if cpus is None else checked_cpus(cpus)
+        self.cpus = self.cpus or _planned_cpus(ours)
         with pinned(self.cpus):
             self.machine = machine = system.this_machine(self.target)
             self.threads = _thread_limit(ours, threads, machine.cores)
@@ -43,8 +48,38 @@ class Deployment:
             here = repr(machine.core_type) if machine.core_type else "others"
             warn(f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus")
         self._is_frugal = ours is not None and ours.objective != "time"
-        self.model = load_model(model, weights)
         self._chooser = Chooser(plan, self.threads, self.target, machine)
+
+    def _from_folder(self, plan: Plan | StrPath | None) -> Plan | StrPath | None:
+        if plan is None or isinstance(plan, Plan) or not folder.is_folder(plan):
+            return plan
+        with pinned(self.cpus):
+            machine = system.this_machine(self.target)
+        if (found := folder.found_in(plan, machine, self.model.label)) is None:
+            warn(f"{folder.none_fits(plan, machine)}: using defaults. Run tune-network here")
+        return found
+
+    def sizes(self, batch_size: int | None, sizes: Sequence[InputSize]) -> list[dict[str, Shape]]:
+        """Those that a user asks for, or else the expected ones."""
+        expected = [] if sizes or batch_size is not None else self.expected_shapes()
+        return expected or input_shapes(self.model, batch_size, sizes)
+
+    def feeds(self, path: StrPath | None, batch_size: int | None = None, size: InputSize | None = None) -> list[Feed]:
+        """Of one size: a file's samples, or else one that is made up."""
+        sizes = [] if size is None else [size]
+        if path is None:
+            shapes = self.sizes(batch_size, sizes)[0]
+            inputs = {name: (self.model.ports[name].dtype, shape) for name, shape in shapes.items()}
+            return [self.model.checked(made_up(inputs, np.random.default_rng(0)))]
+        if not sizes and batch_size is None:
+            own = {port.name: shape for port in self.model.inputs if (shape := port.default_shape()) is not None}
+            return read_feeds(path, self.model, [*self.expected_shapes(), own])
+        feeds = read_feeds(path, self.model, wanted := self.sizes(batch_size, sizes))
+        if self.model.shapes_of(feeds[0]) != wanted[0]:
+            raise AutotuneError(
+                f"{describe(path, 'inputs file')} does not have the size {wanted[0]}: leave the size out"
+            )
+        return feeds
 
     def expected_shapes(self) -> list[dict[str, Shape]]:
         """The input sizes that the plan or the model tells of."""
@@ -60,7 +95,7 @@ class Deployment:
 
     def choices(self, shapes: Mapping[str, Shape | None]) -> tuple[Graph, Lineup]:
         graph = lower(self.model, shapes)
-        return graph, self._chooser.choose([(layer.name, layer.problem) for layer in graph.layers], graph.chains)
+        return graph, self._chooser.choose(graph.problems, graph.chains)
 
     def blueprint(self, shapes: Mapping[str, Shape | None], lineup: Lineup | None = None) -> Blueprint:
         graph, lineup = self.choices(shapes) if lineup is None else (lower(self.model, shapes), lineup)
@@ -68,8 +103,7 @@ class Deployment:
 
     def compile(self, home: Path, batch_size: int | None, sizes: Sequence[InputSize]) -> int:
         """Write all the code for these sizes, or else the expected ones, under `home`. Gives the number of routines."""
-        expected = [] if sizes or batch_size is not None else self.expected_shapes()
-        blueprints = map(self.blueprint, expected or input_shapes(self.model, batch_size, sizes))
+        blueprints = map(self.blueprint, self.sizes(batch_size, sizes))
         routines = with_callees([*runner_routines(), *(step.kernel for each in blueprints for step in each.steps)])
         usual, cache = CodeCache(self.target, folders.code_cache()), CodeCache(self.target, folders.code_cache(home))
         try:

@@ -75,7 +75,14 @@ class Plan:
     cpus: tuple[int, ...] | None = None  # the processors that it was pinned to
 
     def save(self, path: StrPath) -> None:
-        """Write the plan as JSON, with figures rounded to 4 significant digits. A failure keeps the old file."""
+        """Write the plan as JSON, with figures rounded to 4 significant digits. A failure keeps the old file.
+
+        In a folder, it gets a file of its own beside other machines' plans.
+        """
+        from autotune.plans import folder
+
+        if folder.is_folder(path):
+            path = folder.place_in(path, self.machine, self.model)
         text = plan_text(self)
         # A good file must never give way to one that does not load.
         parse_plan(text, f"{describe(path, 'plan')} was not saved")
@@ -84,7 +91,10 @@ class Plan:
 
     @staticmethod
     def load(path: StrPath) -> "Plan":
-        """Read a plan that this or any earlier version saved."""
+        """Read a plan that this or any earlier version saved. A folder gives this machine's."""
+        from autotune.plans.folder import plan_file
+
+        path = plan_file(path)
         return parse_plan(read_text(path, "plan"), describe(path, "plan"))
 
 
@@ -148,6 +158,7 @@ def _size_document(size: TunedSize) -> dict[str, object]:
 
 def _layer_document(layer: PlanLayer) -> dict[str, object]:
     extras = {"runner_up": layer.runner_up, "margin": _rounded(layer.margin), "group": layer.group}
+    extras["pinned"] = layer.pinned or None
     return {
         "name": layer.name,
         "shape": str(layer.shape),
@@ -234,6 +245,7 @@ def _read_layer(layer: Fields) -> PlanLayer:
         margin=layer.optional(layer.number, "margin", -1),
         group=layer.optional(layer.integer, "group", 0),
         time_source=layer.optional(layer.choice, "time_source", get_args(TimeSource)),
+        pinned=layer.has("pinned") and layer.choice("pinned", (True, False)),
     )
 
 

@@ -41,10 +41,10 @@ class NodeArg:
 class Session:
     """A model, compiled for this CPU. `run`, `get_inputs` and `get_outputs` behave as ONNX Runtime's do.
 
-    `model` is an ONNX file's path, its bytes, a ModelProto or a built-in network's name. `plan` is a Plan or
-    its file; without one, each layer gets sound defaults. `threads` is the most that a layer may use: by
-    default the plan's count, or one for each usable core. `weights` is a file of trained weights for a
-    built-in network. With `best_of`, it tunes while it serves: see `plan` and `settled`. `cpus` pins each run to
+    `model` is an ONNX file's path, its bytes, a ModelProto or a built-in network's name. `plan` is a Plan, its
+    file, or a folder with one for each CPU; without one, each layer gets sound defaults. `threads` is the most that
+    a layer may use: by default the plan's count, or one for each usable core. `weights` is a file of trained weights
+    for a built-in network. With `best_of`, it tunes while it serves: see `plan` and `settled`. `cpus` pins each run to
     those processors, by default the plan's. Calls from several threads take turns.
     """
 
@@ -58,22 +58,29 @@ class Session:
         best_of: bool = False,
         cpus: CpuList | None = None,
     ) -> None:
-        self._deployment = Deployment(model, plan, threads, weights, cpus)
+        self._open(Deployment(model, plan, threads, weights, cpus), best_of)
+        with pinned(self._deployment.cpus):
+            for shapes in self._deployment.expected_shapes()[:1]:
+                if not (self._best_of and self._team and self._best_of.race(shapes, self._team)):
+                    self._program(shapes)
+
+    @classmethod
+    def _of(cls, deployment: Deployment) -> Self:
+        (session := cls.__new__(cls))._open(deployment, best_of=False)
+        return session
+
+    def _open(self, deployment: Deployment, best_of: bool) -> None:
+        self._deployment = deployment
         self._model, self._target = self._deployment.model, self._deployment.target
         self._weights = PackedWeights()
         self._programs: OrderedDict[tuple[tuple[str, Shape | None], ...], Program] = OrderedDict()
         self._cache_folder = folders.code_cache()
-        team = Team(CodeCache(self._target, self._cache_folder))
-        self._team: Team | None = team
+        self._team: Team | None = Team(CodeCache(self._target, self._cache_folder))
         self._lock = threading.Lock()
         self._best_of: BestOf | None = None
         if best_of:
             self._best_of = import_module("autotune.best_of").BestOf(self._deployment, self._cache_folder)
         _SESSIONS.add(self)
-        with pinned(self._deployment.cpus):
-            for shapes in self._deployment.expected_shapes()[:1]:
-                if not (self._best_of and self._best_of.race(shapes, team)):
-                    self._program(shapes)
 
     @property
     def plan(self) -> Plan | None:
@@ -98,7 +105,7 @@ class Session:
             if name not in known:
                 raise AutotuneError(f"the model has no output {name!r}: it gives {', '.join(map(repr, known))}")
         feed = self._model.checked(input_feed)
-        shapes = {name: None if self._model.ports[name].dtype is None else value.shape for name, value in feed.items()}
+        shapes = self._model.shapes_of(feed)
         with self._lock, pinned(self._deployment.cpus):
             if self._team is None:
                 raise AutotuneError("this Session is closed: make a new one")
@@ -133,6 +140,11 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _compile(self, input_feed: Mapping[str, Any]) -> None:
+        """For the package's own timings, which leave compiling out."""
+        with self._lock, pinned(self._deployment.cpus):
+            self._program(self._model.shapes_of(self._model.checked(input_feed)))
 
     def _program(self, shapes: Mapping[str, Shape | None]) -> Program:
         key = tuple(shapes.items())

@@ -2,16 +2,31 @@
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 import autotune
+from autotune.feeds import Feed
 from autotune.graph import networks
 from autotune.graph.model import load_model
-from benchmarks.engines import Case
 
 _HEADLINE = "resnet50", "resnet18", "vgg16", "googlenet", "mobilenet_v2"
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Path
+    input_name: str
+    shape: tuple[int, ...]
+    outputs: list[str]
+    threads: int
+    plan: Path | None
+
+    def feed(self) -> Feed:
+        return {self.input_name: np.random.default_rng(0).standard_normal(self.shape, np.float32)}
 
 
 def _numbers(text: str) -> list[int]:
@@ -24,7 +39,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     options.add_argument("--threads", type=_numbers, default="1,2")
     options.add_argument("--batch", type=_numbers, default="1")
     options.add_argument("--budget", type=float, default=60, help="seconds for each plan that is missing; 0 for none")
-    options.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for plans and converted models")
+    options.add_argument("--folder", type=Path, default=Path("build/benchmarks"), help="for plans and models")
     return options
 
 
@@ -41,7 +56,8 @@ def _cases_of(model: str, options: argparse.Namespace) -> Iterator[Case]:
         path = folder / f"{model}.onnx"
         if not path.exists():
             onnx.save(networks.build(model), path)
-    [port] = load_model(path).inputs
+    loaded = load_model(path)
+    [port], outputs = loaded.inputs, [output.name for output in loaded.outputs]
     for batch in options.batch:
         shape = port.default_shape(batch)
         if shape is None or shape[0] != batch:
@@ -51,4 +67,4 @@ def _cases_of(model: str, options: argparse.Namespace) -> Iterator[Case]:
             if options.budget and not plan.exists():
                 settings = {"threads": threads, "budget": options.budget, "db": folder.parent / "tuning.db"}
                 autotune.tune(path, input_shape=shape, progress=True, **settings).save(plan)
-            yield Case(path, port.name, shape, threads, plan if plan.exists() else None, folder)
+            yield Case(path, port.name, shape, outputs, threads, plan if plan.exists() else None)

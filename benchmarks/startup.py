@@ -9,8 +9,7 @@ import time
 import numpy as np
 
 from autotune.report.tables import render
-from benchmarks.cases import cases, parser
-from benchmarks.engines import Case
+from benchmarks.cases import Case, cases, parser
 
 _OURS = "import autotune; session = autotune.Session(model, plan or None, int(threads))"
 _THEIRS = """import onnxruntime

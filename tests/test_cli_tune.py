@@ -151,7 +151,7 @@ def test_a_shape_list(command):
         ("resnet18 --weights absent.safetensors", "absent.safetensors"),
         ("m.onnx -o absent/p.json", "absent/p.json"),
         ("m.onnx -o m.onnx/p.json", "m.onnx/p.json"),
-        ("m.onnx -o .", "folder"),
+        ("m.onnx -o m.onnx/plans/", "folder"),
         ("m.onnx -o ./m.onnx", "would overwrite"),
         ("m.onnx -o tuning.db", "would overwrite"),
         ("resnet18 --weights one.toml -o one.toml", "would overwrite"),

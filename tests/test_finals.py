@@ -8,7 +8,7 @@ import pytest
 from made_up_timings import problem
 
 from autotune.energy.estimate import Estimate
-from autotune.engine.program import Part
+from autotune.engine.parts import Part
 from autotune.errors import AutotuneError
 from autotune.problem import Config, Reading
 from autotune.report.tuning import verdict_line

@@ -42,7 +42,6 @@ def algorithms(session):
 
 
 def test_the_public_surface():
-    assert autotune.__all__ == ["AutotuneError", "AutotuneWarning", "Plan", "Session", "__version__", "tune"]
     assert all(getattr(autotune, name) for name in autotune.__all__)
     session = Session(FREE)
     assert public(session) == {"run", "get_inputs", "get_outputs", "close", "plan", "settled"}

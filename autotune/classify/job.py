@@ -126,7 +126,7 @@ def _inferred(session: Session, stream: Iterator[Batch], outcome: Outcome) -> It
         # A Session compiles inside its first run at a size, and forgets sizes that it has not met lately.
         if batch.values.shape != last_shape:
             with outcome.timing("compile"):
-                session.run(None, {port.name: batch.values})
+                session._compile({port.name: batch.values})
         with outcome.timing("infer"):
             outputs = session.run(None, {port.name: batch.values})
         last_shape = batch.values.shape

@@ -10,7 +10,7 @@ from autotune.errors import printable
 
 @click.command()
 @click.argument("model")
-@click.option("--plan", metavar="PLAN", help="The plan that the model will run with.  [default: none]")
+@options.plan
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to fill. What it holds already stays.")
 @click.option("--threads", type=int, help="As the Session will be given.  [default: as the Session's]")
 @options.batch_size

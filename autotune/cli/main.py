@@ -8,10 +8,15 @@ from typing import NoReturn
 import click
 
 from autotune import __version__
+from autotune.cli.bench import bench
 from autotune.cli.compile import compile
 from autotune.cli.db import db
 from autotune.cli.machine import machine
 from autotune.cli.model import model
+from autotune.cli.plan import plan
+from autotune.cli.profile import profile
+from autotune.cli.report import report
+from autotune.cli.run import run
 from autotune.cli.sweep import sweep
 from autotune.cli.tune import tune
 from autotune.errors import AutotuneError, AutotuneWarning, printable
@@ -20,7 +25,7 @@ from autotune.errors import AutotuneError, AutotuneWarning, printable
 @click.group()
 @click.version_option(__version__, prog_name="conv-autotune")
 def autotune() -> None:
-    """Tune convolutional networks for this CPU, and query what was measured.
+    """Tune convolutional networks for this CPU, run and profile them, and query what was measured.
 
     \b
     Examples:
@@ -29,12 +34,8 @@ def autotune() -> None:
     """
 
 
-autotune.add_command(tune)
-autotune.add_command(compile)
-autotune.add_command(db)
-autotune.add_command(model)
-autotune.add_command(sweep)
-autotune.add_command(machine)
+for _command in tune, compile, run, bench, profile, plan, db, report, model, sweep, machine:
+    autotune.add_command(_command)
 
 
 def main() -> NoReturn:
@@ -60,7 +61,8 @@ def _run(command: click.Command, name: str) -> NoReturn:
     except MemoryError:
         _fail("there is not enough memory: use a smaller batch or image", 2)
     except (click.Abort, KeyboardInterrupt):
-        _fail("interrupted. Whatever was measured is in the database, and the next run reuses it", 130)
+        kept = ". Whatever was measured is in the database, and the next run reuses it"
+        _fail("interrupted" + kept * (command is tune or sys.argv[1:2] in (["tune"], ["sweep"])), 130)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)

@@ -2,22 +2,27 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import click
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, printable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+
+_SHAPE = "[NAME=]1,3,224,224"
 
 batch_size = click.option("--batch-size", type=int, help="For a free batch dimension.  [default: 1]")
 input_shapes = click.option(
     "--input-shape",
     "input_shapes",
     multiple=True,
-    metavar="[NAME=]1,3,224,224",
+    metavar=_SHAPE,
     help="An input's size. Repeat it for more inputs or more sizes.",
+)
+inputs = click.option(
+    "--inputs", metavar="FILE", help="An .npy of samples, or an .npz by input name.  [default: noise]"
 )
 weights = click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
 plan = click.option("--plan", metavar="PLAN", help="A plan's file, or a folder with one for each CPU.  [default: none]")
@@ -63,6 +68,32 @@ def energy(command: _Command) -> _Command:
     )
     rails = click.option("--rails", metavar="LIST", help="The meter's channels to add up.  [default: its total]")
     return meter(rails(watts(command)))
+
+
+def measuring(command: _Command) -> _Command:
+    """What to run, and for how long."""
+    for option in reversed(
+        (
+            *(plan, threads, click.option("--runs", type=int, help="How many runs to time.")),
+            click.option("--duration", type=float, metavar="SECONDS", help="Or for how long.  [default: 3]"),
+            batch_size,
+            click.option("--input-shape", "input_shapes", multiple=True, metavar=_SHAPE, help="An input's size."),
+            *(inputs, weights, cpus),
+        )
+    ):
+        command = option(command)
+    return command
+
+
+def one_size(options: Sequence[str]) -> tuple[int, ...] | dict[str, tuple[int, ...]] | None:
+    if len(found := sizes(options)) > 1:
+        raise AutotuneError("this command takes one size at a time: give each input's --input-shape once")
+    return found[0] if found else None
+
+
+def below_table(lines: Iterable[str], format: str) -> None:
+    """With CSV and JSON, standard output holds only the rows."""
+    click.echo("\n".join(map(printable, ["", *lines])), err=format != "table")
 
 
 def sizes(options: Sequence[str]) -> list[tuple[int, ...] | dict[str, tuple[int, ...]]]:

@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from autotune.cli import options
-from autotune.errors import AutotuneError, NewerFormatError, printable, warn
+from autotune.errors import AutotuneError, NewerFormatError, warn
 from autotune.files import check_apart, check_writable, names_descriptor
 from autotune.graph.networks import NAMES
 from autotune.plan import Plan
+from autotune.plans import folder
 from autotune.problem import DEFAULT_BUDGET_SECONDS
 
 _HELP = f"""Tune MODEL's convolutions on this machine, and write a plan for autotune.Session.
@@ -31,7 +32,10 @@ Examples:
 @click.command(help=_HELP)
 @click.argument("model")
 @click.option(
-    "-o", "--output", metavar="PLAN", help="The plan to write, or to beat.  [default: MODEL's name with .plan.json]"
+    "-o",
+    "--output",
+    metavar="PLAN",
+    help="The plan to write, or to beat. In a folder/, each CPU gets its own.  [default: MODEL's name with .plan.json]",
 )
 @click.option("--db", metavar="FILE", help="The database of measurements.  [default: in the user's data folder]")
 @click.option("--threads", type=int, help="The most that a layer may use.  [default: one for each usable core]")
@@ -65,12 +69,15 @@ def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | No
     from autotune import folders
 
     output = f"{Path(given['model']).stem}.plan.json" if output is None else output
+    if folder.is_folder(output):
+        output = str(_place_in(output, given["model"], given["cpus"]))
     check_writable(output, "plan")
     read = given["model"], given["db"] or folders.default_database(), given["weights"], given["cost_model"]
     check_apart(output, "plan", [*read, *given["spaces"]])
     sizes, names = options.sizes(input_shapes), None if algorithms is None else algorithms.split(",")
 
-    from autotune.report.tuning import layer_table, summary
+    from autotune.report.plan import layer_table
+    from autotune.report.tuning import summary
     from autotune.tuning.api import Request, run
 
     outcome = run(
@@ -78,7 +85,16 @@ def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | No
     )
     outcome.plan.save(output)
     click.echo(layer_table(outcome.plan, format))
-    click.echo("\n".join(map(printable, ["", *summary(outcome, output)])), err=format != "table")
+    options.below_table(summary(outcome, output), format)
+
+
+def _place_in(output: str, model: str, cpus: str | None) -> Path:
+    from autotune.engine.affinity import checked_cpus, pinned
+    from autotune.engine.system import this_machine
+    from autotune.jit.target import host_target
+
+    with pinned(checked_cpus(cpus)):
+        return folder.place_in(output, this_machine(host_target()), Path(model).name)
 
 
 def _existing(path: str) -> Plan | None:

@@ -19,15 +19,18 @@ class Blueprint:
     """`threads` is for the operations that no line-up covers.
 
     A `frugal` program saves energy: those take no more threads than the convolutions do, and idle threads sleep.
+    One that never `borrows` the caller's arrays has every tensor in its own memory, where it can be watched.
     """
 
-    def __init__(self, graph: Graph, lineup: Lineup, threads: int, target: Target, frugal: bool = False) -> None:
+    def __init__(
+        self, graph: Graph, lineup: Lineup, threads: int, target: Target, frugal: bool = False, borrows: bool = True
+    ) -> None:
         self.naps = frugal
         if frugal:
             threads = min(threads, max((config.threads for config in lineup.values()), default=1))
         self.graph, self.lineup, self._threads, self._target = graph, lineup, threads, target
         ops, self.charges = scheduled(graph, lineup, threads, target)
-        self.placement = Placement(ops)
+        self.placement = Placement(ops, borrows)
         self.native = {
             op: self._convolve(op) if isinstance(op, Convolution) else [self._step(op)]
             for op in self.placement.ops

@@ -37,6 +37,10 @@ def lend_output(slot: Slot, shape: Shape, lend: Callable[[Array], None]) -> Stag
     return lambda values: lend(values.setdefault(slot, np.empty(shape, np.float32)))
 
 
+def watch(look: Callable[[Array], None], array: Floats) -> Stage:
+    return lambda _: look(array)
+
+
 def pack(slot: Slot, shape: Shape, packing: Packing, packed: Floats) -> Stage:
     return lambda values: packing.pack(values[slot].reshape(shape), packed)
 

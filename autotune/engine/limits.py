@@ -10,7 +10,8 @@ from autotune.kernels.layout import Step
 from autotune.kernels.probes import SUMS, FmaProbe, ReadProbe
 from autotune.machine import Limits, Machine
 
-_REPEATS = 40
+_FMA_TURNS = 500_000
+_REPEATS, _RUNS = 40, 13
 _MOST_BYTES_READ = 2**29  # by all of a probe's repeats
 
 
@@ -23,9 +24,8 @@ def measure(machine: Machine, team: Team, cache: CodeCache) -> Limits:
 
 
 def peak_gflops(threads: int, team: Team, cache: CodeCache) -> float:
-    probe = FmaProbe(turns=500_000)
-    flops = 2 * cache.target.lanes * SUMS * probe.turns * threads
-    return flops / _best_ms(Step(probe, threads, scratch=1024), (), team, cache) / 1e6
+    flops = 2 * cache.target.lanes * SUMS * _FMA_TURNS * threads
+    return flops / _best_ms(fma_probe(threads), (), team, cache) / 1e6
 
 
 def read_gb_per_s(size_bytes: int, threads: int, team: Team, cache: CodeCache) -> float:
@@ -39,8 +39,21 @@ def read_gb_per_s(size_bytes: int, threads: int, team: Team, cache: CodeCache) -
 
 
 def _best_ms(step: Step, operands: tuple[int, ...], team: Team, cache: CodeCache, repeats: int = _REPEATS) -> float:
-    calls = [Call(step, np.array(operands, np.int64), step.items)] * repeats
-    stretch = Stretch(calls, Library([step.kernel], cache), scratch_for([step], step.items))
+    """By whole runs. The steps of one would look too quick if others did them while the stamping thread waited."""
+    stretch, times = repeated(step, operands, count := max(1, repeats // _RUNS), cache), []
     stretch.keep_time(True)
-    team.run(stretch)
-    return float(np.min(stretch.times_ms()))
+    for _ in range(repeats // count):
+        team.run(stretch)
+        times.append(stretch.times_ms().sum() / count)
+    return float(min(times))
+
+
+def repeated(step: Step, operands: tuple[int, ...], count: int, cache: CodeCache) -> Stretch:
+    """A probe, with a thread for each of its items."""
+    calls = [Call(step, np.array(operands, np.int64), step.items)] * count
+    return Stretch(calls, Library([step.kernel], cache), scratch_for([step], step.items))
+
+
+def fma_probe(threads: int) -> Step:
+    """It takes about a millisecond."""
+    return Step(FmaProbe(_FMA_TURNS), threads, scratch=1024)

@@ -74,14 +74,14 @@ class _Block:
 class Placement:
     """`ops` are those left to run. All tensors but the constants and the `borrowed` fit in one zeroed arena."""
 
-    def __init__(self, ops: Sequence[Op]) -> None:
+    def __init__(self, ops: Sequence[Op], borrows: bool = True) -> None:
         self._dense = _dense_tensors(ops)
         self._borders: dict[Tensor, _Border] = defaultdict(lambda: _NO_BORDER)
         self._homes: dict[Tensor, Ref] = {}
         self._blocks: dict[Tensor, _Block] = {}
         bordered = [step for op in ops for step in self._with_border(op)]
         self.ops = [op for op in bordered if not self._embed(op)]
-        self.borrowed = self._find_borrowed()
+        self.borrowed = self._find_borrowed() if borrows else set()
         self._assign_blocks()
         self.floats = 0
         for number, block in enumerate(dict.fromkeys(self._blocks.values())):

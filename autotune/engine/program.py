@@ -1,15 +1,16 @@
 """A graph made ready to run: native stretches, and the NumPy stages between them."""
 
+import functools
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autotune.engine import host, memory
 from autotune.engine.blueprint import Blueprint
 from autotune.engine.buffers import Buffers
+from autotune.engine.parts import part_of
 from autotune.engine.scheduling import Convolution
 from autotune.engine.team import Call, Stretch, Team, scratch_for
 from autotune.engine.weights import PackedWeights
@@ -19,37 +20,33 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.library import Library
 from autotune.kernels.layer import pack_constants
 from autotune.kernels.layout import Floats
-from autotune.problem import Config, Problem, Unit
 
 # A stage, with the part that each of its times belongs to.
 _Stage = tuple[Stretch | host.Stage, list[int]]
+# What to call with a tensor and its memory, as soon as it has been written.
+Watches = Mapping[Ref, Callable[[Ref, Array], None]]
 
 
-@dataclass(frozen=True)
-class Part:
-    """What a profile has a row for: one operation."""
-
-    name: str
-    op_type: str
-    kind: Literal["native", "numpy", "copy"]
-    tensor_bytes: int  # read and written, weights aside
-    unit: Unit = ()  # the planned layers whose time it counts towards
-    problem: Problem | None = None
-    config: Config | None = None
-    threads: int = 1  # that have work in it
+class Activity(NamedTuple):
+    part: int
+    thread: int
+    start_ns: int
+    end_ns: int
 
 
 class Program:
     """It owns its buffers, so it takes one run at a time. It keeps nothing of the graph's unpacked weights."""
 
-    def __init__(self, blueprint: Blueprint, cache: CodeCache, weights: PackedWeights) -> None:
+    def __init__(
+        self, blueprint: Blueprint, cache: CodeCache, weights: PackedWeights, watches: Watches | None = None
+    ) -> None:
         graph, buffers = blueprint.graph, Buffers(blueprint.placement)
         self.lineup, self._inputs, self._held = blueprint.lineup, graph.inputs, buffers.held
         self._outputs = {name: v.load() if isinstance(v, Constant) else v for name, v in graph.outputs.items()}
         fetched = {op.slot for op in graph.ops if isinstance(op, Fetch)}
         self._fresh = {slot for slot in fetched if list(graph.outputs.values()).count(slot) == 1}
-        self.parts = [_part(op, blueprint) for op in blueprint.placement.ops]
-        self._stages = _Assembly(blueprint, buffers, cache, weights).stages
+        self.parts = [part_of(op, blueprint) for op in blueprint.placement.ops]
+        self._stages = _Assembly(blueprint, buffers, cache, weights, watches or {}).stages
         self.threads = max((stage.threads for stage, _ in self._stages if isinstance(stage, Stretch)), default=1)
         self.native_calls = sum(isinstance(stage, Stretch) for stage, _ in self._stages)
 
@@ -68,6 +65,27 @@ class Program:
                 np.add.at(times_ms, parts, spent)
         return {name: self._result(value, values) for name, value in self._outputs.items()}
 
+    def trace(self, feed: Mapping[str, Any], team: Team) -> list[Activity]:
+        """One run, as what each thread did and when."""
+        values: host.Values = {slot: feed[name] for name, slot in self._inputs.items()}
+        stretches = [(stage, parts) for stage, parts in self._stages if isinstance(stage, Stretch)]
+        found: list[Activity] = []
+        for stretch, _ in stretches:
+            stretch.keep_spans(True)
+        try:
+            for stage, parts in self._stages:
+                if isinstance(stage, Stretch):
+                    team.run(stage)
+                else:
+                    start = time.monotonic_ns()
+                    stage(values)
+                    found.append(Activity(parts[0], 0, start, time.monotonic_ns()))
+        finally:
+            for stretch, _ in stretches:
+                stretch.keep_spans(False)
+        found += (Activity(parts[call], *span) for stretch, parts in stretches for call, *span in stretch.spans())
+        return sorted(found, key=lambda activity: activity.start_ns)
+
     def _result(self, output: Slot | Array, values: host.Values) -> Any:
         if not isinstance(output, Slot):
             return _copied(output)
@@ -77,7 +95,9 @@ class Program:
 class _Assembly:
     """Turns a blueprint's operations into stages."""
 
-    def __init__(self, blueprint: Blueprint, buffers: Buffers, cache: CodeCache, weights: PackedWeights) -> None:
+    def __init__(
+        self, blueprint: Blueprint, buffers: Buffers, cache: CodeCache, weights: PackedWeights, watches: Watches
+    ) -> None:
         self.stages: list[_Stage] = []
         self._buffers, self._borrowed = buffers, blueprint.placement.borrowed
         self._calls: list[tuple[Call, int]] = []
@@ -101,6 +121,8 @@ class _Assembly:
                     self._calls.append((Call(step, buffers.words([*operands, *tables]), blueprint.threads(op)), part))
             else:
                 self._exchange(op, part)
+            for ref in filter(watches.__contains__, op.targets):
+                self._add(host.watch(functools.partial(watches[ref], ref), buffers.array(ref)), part)
         self._end_stretch()
 
     def _add(self, stage: host.Stage, part: int) -> None:
@@ -138,16 +160,6 @@ class _Assembly:
             self.stages.insert(0, (host.lend_output(op.slot, source.shape, buffers.lender(source.tensor)), [part]))
         elif isinstance(op, Fetch):
             self._add(host.copy_out(op.slot, buffers.array(op.sources[0])), part)
-
-
-def _part(op: Op, blueprint: Blueprint) -> Part:
-    size = 4 * sum(min(ref.size, ref.tensor.ghost.size) for ref in (*op.targets, *op.sources))
-    threads = min(blueprint.threads(op), max((step.items for step in blueprint.native.get(op, ())), default=1))
-    if isinstance(op, Convolution):
-        return Part(op.name, op.op_type, "native", size, op.unit, op.problem, op.config, threads)
-    if op in blueprint.native:
-        return Part(op.name, op.op_type, "native", size, blueprint.charges.get(op, ()), threads=threads)
-    return Part(op.name, op.op_type, "numpy" if isinstance(op, Host) else "copy", size)
 
 
 def _copied(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 import mmap
 import platform
@@ -47,9 +48,21 @@ def cgroup_quotas(memberships: str) -> list[float]:
 
 def default_threads() -> int:
     """One for each usable physical core: a core's second hardware thread shares its FMA units."""
-    cpus = sysfs.root() / "devices/system/cpu"
-    cores = {sysfs.text(cpus / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu) for cpu in allowed_cpus()}
-    return min(len(cores), usable_cores())
+    return min(len(_by_core()), usable_cores())
+
+
+def first_cpus(count: int) -> list[int]:
+    """Of those that are allowed, each on a core of its own while there are any."""
+    turns = itertools.zip_longest(*_by_core())
+    return [cpu for turn in turns for cpu in turn if cpu is not None][:count]
+
+
+def _by_core() -> list[list[int]]:
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(allowed_cpus()):
+        siblings = sysfs.text(sysfs.root() / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), []).append(cpu)
+    return list(cores.values())
 
 
 def this_machine(target: Target) -> Machine:

@@ -3,7 +3,7 @@
 import ctypes
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.function import Routine
 from autotune.jit.library import Library
 from autotune.kernels.layout import Floats, Step, round_up, staggered
-from autotune.kernels.runner import Crew, Entry, Job, Leader, Worker
+from autotune.kernels.runner import Crew, Entry, Job, Leader, Span, Worker
 
 _LEADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -45,6 +45,7 @@ class Stretch:
         pitch = round_up(len(calls), 16)
         counters = memory.words((self.threads + 1) * pitch)
         self._stamps = memory.words(2 * len(calls) + 2).reshape(-1, 2)
+        self._spans = memory.words(0)
         self._job = memory.words(len(Job))
         self._job[[Job.ENTRIES, Job.COUNT, Job.THREADS]] = memory.address(entries), len(calls), self.threads
         self._job[[Job.SCRATCH, Job.SCRATCH_PITCH]] = memory.address(scratch), scratch.shape[1]
@@ -55,6 +56,19 @@ class Stretch:
 
     def keep_time(self, keep: bool) -> None:
         self._job[Job.STAMPS] = memory.address(self._stamps) if keep else 0
+
+    def keep_spans(self, keep: bool) -> None:
+        if keep:
+            self._spans = memory.words(self.threads * (len(self._stamps) - 1) * Span.WORDS)
+        self._job[Job.SPANS] = memory.address(self._spans) if keep else 0
+
+    def spans(self) -> Iterator[tuple[int, int, int, int]]:
+        """Call, thread, start and end, of the work in the last run that kept them. In the monotonic clock's ns."""
+        for thread, spans in enumerate(self._spans.reshape(self.threads, -1, Span.WORDS).tolist()):
+            for call, span in enumerate(spans):
+                if span[Span.ITEMS]:
+                    start, end = (span[word] * 10**9 + span[word + 1] for word in (Span.START, Span.END))
+                    yield call, thread, start, end
 
     def times_ms(self) -> NDArray[np.float64]:
         """Of each call, in the last run that kept time."""

@@ -81,7 +81,7 @@ class Builder:
         key = source, tuple(order)
         if key not in self._copies:
             self._copies[key] = Ref.new(source.shape, order)
-            self.write(self._copies[key], source)
+            self.ops.append(Map(name=self.name, op_type="Reorder", target=self._copies[key], sources=(source,)))
         return self._copies[key]
 
     def dense_last(self, source: Ref) -> Ref:

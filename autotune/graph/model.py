@@ -13,7 +13,7 @@ from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath, describe
 from autotune.graph import networks, storage
 from autotune.graph.ports import Port
-from autotune.graph.values import Constant
+from autotune.graph.values import Constant, Shape
 from autotune.operators import captured, is_supported
 from autotune.operators.attributes import dense
 from autotune.operators.dispatch import name_of
@@ -52,6 +52,10 @@ class Model:
                 raise AutotuneError(f"input {port.name!r} is missing: the model takes {self._input_names}")
         given = dict.fromkeys(port.name for port in self.inputs) | dict(feed)
         return {name: port.checked(given[name]) for name, port in self.ports.items() if name in given}
+
+    def shapes_of(self, feed: Mapping[str, Any]) -> dict[str, Shape | None]:
+        """Of a checked feed. What is no tensor has None."""
+        return {name: None if self.ports[name].dtype is None else value.shape for name, value in feed.items()}
 
     def port(self, name: str) -> Port:
         if name not in self.ports:

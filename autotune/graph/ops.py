@@ -150,3 +150,8 @@ class Graph:
     def layers(self) -> list[Conv]:
         """The convolutions that a plan lists."""
         return [op for op in self.ops if isinstance(op, Conv) and op.planned]
+
+    @property
+    def problems(self) -> list[tuple[str, Problem]]:
+        """Of the layers, with their names."""
+        return [(layer.name, layer.problem) for layer in self.layers]

@@ -33,6 +33,13 @@ class Job(IntEnum):
     COUNTER_PITCH = 6
     STAMPS = 7  # a timespec for the start and for each step's end, or null
     NAPS = 8  # whether threads that steps leave out sleep through them, which saves energy but wakes them late
+    SPANS = 9  # a Span for each thread and step, or null
+
+
+class Span(IntEnum):
+    """The words that tell of one thread's work in one step."""
+
+    START, END, ITEMS, WORDS = 0, 2, 4, 8
 
 
 class Crew(IntEnum):
@@ -70,6 +77,27 @@ def _nap(fn: Function) -> None:
     fn.external("nanosleep", "i32", ("ptr", length.name), ("ptr", "null"))
 
 
+def _read_clock(fn: Function, timespec: Pointer) -> None:
+    fn.external("clock_gettime", "i32", ("i32", _CLOCK_MONOTONIC), ("ptr", timespec.name))
+
+
+def _stamp(fn: Function, job: Pointer, index: Index) -> None:
+    with fn.when(~job.word(Job.STAMPS).equals(0)):
+        _read_clock(fn, job.pointer(Job.STAMPS).words(index * 2))
+
+
+@contextmanager
+def _spanned(fn: Function, job: Pointer, index: Index) -> Iterator[Pointer]:
+    """Gives a counter for the items that are done inside."""
+    is_wanted, span = ~job.word(Job.SPANS).equals(0), job.pointer(Job.SPANS).words(index * Span.WORDS.value)
+    with fn.when(is_wanted):
+        _read_clock(fn, span.words(Span.START))
+    yield (taken := fn.counter(0))
+    with fn.when(is_wanted):
+        _read_clock(fn, span.words(Span.END))
+        span.words(Span.ITEMS).set_word(taken.word())
+
+
 @contextmanager
 def _denormals_flushed(fn: Function) -> Iterator[None]:
     """Denormals cost some processors a hundred cycles each. The caller's rounding and traps are set aside too."""
@@ -101,21 +129,21 @@ class Member(Routine):
             with fn.when(idle_turns.word() > _SPINS_BEFORE_NAPS):
                 _nap(fn)
 
-        with _denormals_flushed(fn):
-            self._stamp(fn, job, thread, 0)
-            with fn.loop(job.word(Job.COUNT)) as step:
-                entry = job.pointer(Job.ENTRIES).words(step * len(Entry))
-                finished, items = job.pointer(Job.COUNTERS).words(step), entry.word(Entry.ITEMS)
-                is_left_out.set_word(job.word(Job.NAPS))
-                with fn.when(thread < entry.word(Entry.THREADS)):
-                    is_left_out.set_word(0)
-                    idle_turns.set_word(0)
-                    self._take_items(fn, entry, finished, job.word(Job.COUNTER_PITCH), thread, scratch)
-                _wait(fn, lambda: finished.atomic_word().equals(items), give_way)
-                self._stamp(fn, job, thread, step + 1)
+        with _denormals_flushed(fn), fn.loop(job.word(Job.COUNT)) as step:
+            entry = job.pointer(Job.ENTRIES).words(step * len(Entry))
+            finished, items = job.pointer(Job.COUNTERS).words(step), entry.word(Entry.ITEMS)
+            is_left_out.set_word(job.word(Job.NAPS))
+            with fn.when(thread < entry.word(Entry.THREADS)):
+                is_left_out.set_word(0)
+                idle_turns.set_word(0)
+                with _spanned(fn, job, thread * job.word(Job.COUNT) + step) as taken:
+                    self._take_items(fn, entry, finished, job.word(Job.COUNTER_PITCH), thread, scratch, taken)
+            _wait(fn, lambda: finished.atomic_word().equals(items), give_way)
+            with fn.when(thread.equals(0)):
+                _stamp(fn, job, step + 1)
 
     def _take_items(
-        self, fn: Function, entry: Pointer, finished: Pointer, pitch: Int, thread: Int, scratch: Pointer
+        self, fn: Function, entry: Pointer, finished: Pointer, pitch: Int, thread: Int, scratch: Pointer, taken: Pointer
     ) -> None:
         items, threads, turn = entry.word(Entry.ITEMS), entry.word(Entry.THREADS), fn.counter(0)
         previous = fn.counter(-2)
@@ -135,14 +163,10 @@ class Member(Routine):
                 previous.set_word(item)
                 count.set_word(count.word() + 1)
             with fn.when(count.word() > 0):
+                taken.set_word(taken.word() + count.word())
                 all_taken.when((finished.atomic_add(count.word()) + count.word()).equals(items))
             turn.set_word(turn.word() + 1)
             all_taken.when(turn.word().equals(threads))
-
-    def _stamp(self, fn: Function, job: Pointer, thread: Int, index: Index) -> None:
-        with fn.when(thread.equals(0)), fn.when(~job.word(Job.STAMPS).equals(0)):
-            place = job.pointer(Job.STAMPS).words(index * 2)
-            fn.external("clock_gettime", "i32", ("i32", _CLOCK_MONOTONIC), ("ptr", place.name))
 
 
 @dataclass(frozen=True)
@@ -175,6 +199,7 @@ class Leader(Routine):
     def emit(self, fn: Function, crew: Pointer, job: Pointer) -> None:
         helpers, semaphore = job.word(Job.THREADS) - 1, crew.words(Crew.SEMAPHORE)
         counters = job.pointer(Job.COUNTERS)
+        _stamp(fn, job, 0)
         with fn.loop((helpers + 2) * job.word(Job.COUNTER_PITCH)) as index:
             counters.words(index).set_word(0)
         if not self.pooled:

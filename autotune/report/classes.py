@@ -73,7 +73,7 @@ def summary(request: Request, outcome: Outcome) -> Iterator[str]:
             shares = (f"top-{k} {ranking.right(k) / labelled:.2%} ({ranking.right(k)} of {labelled})" for k in (1, 5))
             yield f"Accuracy{' with seeded weights' * request.is_seeded}: {', '.join(shares)}"
     load, compile, prepare, infer = (f"{outcome.seconds[stage]:.3f} s" for stage in _STAGES)
-    yield f"Time: loading the model {load}, compiling and warming up {compile}, preparing {prepare}, inferring {infer}"
+    yield f"Time: loading the model {load}, compiling {compile}, preparing {prepare}, inferring {infer}"
     yield (
         f"Speed: {_rate(outcome, 'infer'):.1f} samples/s inferring, "
         f"{_rate(outcome, 'prepare', 'infer'):.1f} with preparing"

@@ -1,9 +1,10 @@
 """What `autotune sweep` prints."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from autotune.problem import ESTIMATED
-from autotune.report.tables import render
+from autotune.report.tables import render, rounded
 from autotune.store.sweeps import SweepRow
 
 _COLUMNS = (
@@ -38,8 +39,8 @@ def pareto_front(points: Sequence[tuple[float, float] | None]) -> list[bool | No
     return [point and not any(r != point and r[0] >= point[0] and r[1] <= point[1] for r in rivals) for point in points]
 
 
-def _figures(row: SweepRow) -> list[float]:
+def _figures(row: SweepRow) -> list[Any]:
     result, seconds, batch = row.result, row.result.time_ms / 1e3, row.point.batch
     joules = result.watts * seconds
     figures = result.time_ms, batch / seconds, result.watts, joules / batch, result.flops / joules / 1e9
-    return [float(f"{figure:.4g}") for figure in figures]
+    return [rounded(figure, 4) for figure in figures]

@@ -7,11 +7,13 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 from tabulate import tabulate
 
 from autotune.errors import AutotuneError, printable
 
+Row = dict[str, Any]
 _Cell = str | int | float | None
 
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
@@ -27,8 +29,13 @@ def render(columns: Sequence[str], rows: Iterable[Sequence[object]], format: str
     return writers[format](columns, [[_plain(value) for value in row] for row in rows])
 
 
-def rounded(figure: float | None) -> float | None:
-    return None if figure is None else float(f"{figure:.3g}")
+def render_rows(rows: Sequence[Row], format: str) -> str:
+    """Of rows as the Python API gives them. There is at least one."""
+    return render(list(rows[0]), [list(row.values()) for row in rows], format)
+
+
+def rounded(figure: float | None, digits: int = 3) -> float | None:
+    return None if figure is None else float(f"{figure:.{digits}g}")
 
 
 def _plain(value: object) -> _Cell:

@@ -1,6 +1,7 @@
 """`autotune.tune`, and the run behind both it and the command."""
 
 import math
+import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.target import host_target
 from autotune.plan import Plan, plan_from
+from autotune.plans import folder
 from autotune.predict.hardware import Hardware
 from autotune.predict.model_file import chosen_model
 from autotune.predict.space import Space
@@ -140,8 +142,11 @@ def run(request: Request, started: float) -> Outcome:
             warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
         names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
         space = Space.load(target, min(threads, machine.cores), names, request.spaces)
-        model, existing = chosen_model(request.cost_model), plan_from(request.existing, "existing")
+        model, existing = chosen_model(request.cost_model), request.existing
         workload = _workload(request, space)
+        if isinstance(existing, str | os.PathLike) and folder.is_folder(existing):
+            existing = folder.found_in(existing, machine, workload.label)
+        existing = plan_from(existing, "existing")
         gauge = stack.enter_context(meters.gauge_for(request.meter, rails)) if budget else None
         if rails and not budget:
             warn("a budget of 0 opens no meter, so it uses the newest stored readings, whatever their rails")

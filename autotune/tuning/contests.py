@@ -13,6 +13,7 @@ Entry = tuple[tuple[Unit, Config], ...]  # the part of a line-up that falls to o
 class Contest:
     members: tuple[Problem, ...]
     spans: tuple[Unit, ...]  # each place where the network has them
+    pin: Config | None = None  # a user's, which leaves no choice
 
     @property
     def joined(self) -> Problem:
@@ -20,7 +21,7 @@ class Contest:
 
     def each_span(self) -> list["Contest"]:
         """For when equal layers need not choose alike."""
-        return [Contest(self.members, (span,)) for span in self.spans]
+        return [Contest(self.members, (span,), self.pin) for span in self.spans]
 
     def fused(self, config: Config) -> Entry:
         return tuple((span, config) for span in self.spans)
@@ -29,15 +30,18 @@ class Contest:
         return tuple(((index,), config) for span in self.spans for index, config in zip(span, configs, strict=True))
 
     def entry(self, lineup: Lineup) -> Entry:
-        found = ([span] if span in lineup else [(index,) for index in span] for span in self.spans)
-        return tuple((unit, lineup[unit]) for each in found for unit in each)
+        """Empty if the line-up fuses one of these layers with another contest's, as it may if it heeds no pins."""
+        found = [unit for span in self.spans for unit in ([span] if span in lineup else [(index,) for index in span])]
+        return tuple((unit, lineup[unit]) for unit in found) if all(unit in lineup for unit in found) else ()
 
 
-def contests(problems: Sequence[Problem], chains: Sequence[Unit]) -> list[Contest]:
-    found: dict[tuple[Problem, ...], list[Unit]] = {}
-    for span in units(len(problems), chains):
-        found.setdefault(tuple(problems[index] for index in span), []).append(span)
-    return [Contest(members, tuple(spans)) for members, spans in found.items()]
+def contests(problems: Sequence[Problem], chains: Sequence[Unit], pins: Lineup | None = None) -> list[Contest]:
+    pins = pins or {}
+    whole = [chain for chain in chains if not any((index,) in pins for index in chain)]
+    found: dict[tuple[tuple[Problem, ...], Config | None], list[Unit]] = {}
+    for span in units(len(problems), whole):
+        found.setdefault((tuple(problems[index] for index in span), pins.get(span)), []).append(span)
+    return [Contest(members, tuple(spans), pin) for (members, pin), spans in found.items()]
 
 
 def lineup_of(entries: Sequence[Entry]) -> Lineup:

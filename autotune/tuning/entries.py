@@ -18,7 +18,7 @@ class Figures:
 
 
 def entries(
-    layers: Sequence[tuple[str, Problem]], lineup: Lineup, figures: Callable[[Unit], Figures]
+    layers: Sequence[tuple[str, Problem]], lineup: Lineup, figures: Callable[[Unit], Figures], pins: Lineup
 ) -> list[PlanLayer]:
     """A group is numbered by its first layer's place."""
     found: dict[int, PlanLayer] = {}
@@ -34,6 +34,7 @@ def entries(
                 margin=ours.margin,
                 group=unit[0] if len(unit) > 1 else None,
                 time_source=ours.time_source,
+                pinned=unit in pins,
             )
     return [found[index] for index in sorted(found)]
 

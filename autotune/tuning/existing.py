@@ -1,11 +1,14 @@
 """The plan that a run is about to replace, as far as it can still stand."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from autotune.errors import warn
 from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer, TunedSize
 from autotune.predict.choices import Chooser
+from autotune.predict.pins import pins_of
+from autotune.predict.space import Space
 from autotune.problem import Lineup
 from autotune.tuning.setting import Setting
 from autotune.tuning.workload import Section
@@ -35,7 +38,16 @@ def existing_choices(plan: Plan | None, section: Section, setting: Setting) -> E
     is_same_aim &= _conditions(plan.machine) == _conditions(machine)
     # An energy plan records the threads that it uses, and not those that it was allowed.
     is_same_aim &= plan.threads == threads or bool(setting.objective.watts_power)
-    return Existing(lineup, layers, size, is_same_aim and all(layer.time_source == "measured" for layer in layers))
+    return Existing(lineup, layers, size, is_same_aim and all(e.time_source == "measured" or e.pinned for e in layers))
+
+
+def with_pins(plan: Plan | None, sections: Sequence[Section], space: Space) -> list[Section]:
+    threads, target = space.thread_counts[-1], space.target
+    found = [replace(each, pins=pins_of(plan, each.layers, each.chains, threads, target)) for each in sections]
+    kept = {section.layers[index][0] for section in found for unit in section.pins for index in unit}
+    if lost := [layer.name for layer in (plan.layers if plan else ()) if layer.pinned and layer.name not in kept]:
+        warn(f"the pin on layer {lost[0]!r} is dropped: the model has no such layer, or it cannot run that way")
+    return found
 
 
 def _conditions(machine: Machine) -> tuple[object, ...]:

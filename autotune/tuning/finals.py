@@ -142,7 +142,7 @@ class Finals:
         """Each allowed entry's time and energy in each round. Line-ups that chose alike pool their times."""
         runs: dict[Entry, list[list[Column]]] = {}
         for timing in heats:
-            if self._selection.allows(self._section, entry := contest.entry(timing.lineup)):
+            if (entry := contest.entry(timing.lineup)) and self._selection.allows(self._section, entry):
                 runs.setdefault(entry, []).append([timing.of([unit]) for unit, _ in entry])
         watts = self._selection.watts(self._section, runs)
         times = {entry: np.mean(runs[entry], axis=0) for entry in watts}

@@ -36,11 +36,12 @@ class LiveRace:
     """Each of a few programs has a different option for every contest, and they serve the calls in turn."""
 
     def __init__(
-        self, graph: Graph, start: Lineup, threads: int, hardware: Hardware, cache: CodeCache, team: Team
+        self, graph: Graph, start: Lineup, pins: Lineup, threads: int, hardware: Hardware, cache: CodeCache, team: Team
     ) -> None:
         """`start` is what would run otherwise. Every candidate is checked here, before it serves."""
-        self._layers, self._shapes = [(op.name, op.problem) for op in graph.layers], graph.shapes
-        parts = contests([problem for _, problem in self._layers], graph.chains)
+        self._layers, self._shapes = graph.problems, graph.shapes
+        parts = contests([problem for _, problem in self._layers], graph.chains, pins)
+        self._pins = pins
         self._options = Shortlists(self._layers, threads, hardware, cache, team).options(parts, start, _LINEUPS)
         count = max(map(len, self._options), default=1)
         # Each program has its share of the first choices, so none is slow as a whole, and a run's own pace shows.
@@ -92,7 +93,7 @@ class LiveRace:
                 )
         lineup = self._lineup(picks)
         size = TunedSize(self._shapes, None, None, None, None)
-        return Standing(lineup, entries(self._layers, lineup, figures.__getitem__), size)
+        return Standing(lineup, entries(self._layers, lineup, figures.__getitem__, self._pins), size)
 
     def _lineup(self, picks: Sequence[int]) -> Lineup:
         return lineup_of([options[pick].entry for options, pick in zip(self._options, picks, strict=True)])

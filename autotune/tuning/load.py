@@ -4,12 +4,10 @@ import time
 
 import numpy as np
 
-from autotune.engine.team import Call, Stretch, Team, scratch_for
+from autotune.engine.limits import fma_probe, repeated
+from autotune.engine.team import Team
 from autotune.errors import warn
 from autotune.jit.cache import CodeCache
-from autotune.jit.library import Library
-from autotune.kernels.layout import Step
-from autotune.kernels.probes import FmaProbe
 
 _EVERY_SECONDS = 4
 _LEAST_SHARE = 0.8
@@ -20,9 +18,7 @@ class LoadWatch:
     """Now and then it keeps the threads busy for some 30 ms, and sees how much processor time they get."""
 
     def __init__(self, threads: int, team: Team, cache: CodeCache) -> None:
-        step = Step(FmaProbe(turns=500_000), threads, scratch=1024)
-        calls = [Call(step, np.zeros(0, np.int64), threads)] * 30
-        self._stretch = Stretch(calls, Library([step.kernel], cache), scratch_for([step], threads))
+        self._stretch = repeated(fma_probe(threads), (), 30, cache)
         self._team, self._due = team, 0.0
 
     def look(self) -> None:

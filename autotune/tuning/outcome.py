@@ -59,7 +59,8 @@ def plan_of(label: str, decisions: Sequence[Decision], selection: Selection, set
         # An unchanged choice keeps its figures too, so that the file stays as it is, unless the watts are others now.
         old = decision.existing
         if old and old.is_measured and decision.lineup == old.lineup and all(map(_has_same_watts, layers, old.layers)):
-            layers, size = list(old.layers), old.size if old.size and old.size.time_ms else size
+            layers = [replace(kept, pinned=new.pinned) for kept, new in zip(old.layers, layers, strict=True)]
+            size = old.size if old.size and old.size.time_ms else size
         listed.append(layers)
         sizes += filter(None, [size])
     layers_in_all, threads = joined(listed), setting.space.thread_counts[-1]
@@ -97,7 +98,7 @@ def _entries(decision: Decision, selection: Selection) -> list[PlanLayer]:
             return replace(found, time_ms=float(np.median(proof.winner.of([unit]))), time_source="measured")
         return found
 
-    return entries(decision.section.layers, decision.lineup, figures)
+    return entries(decision.section.layers, decision.lineup, figures, decision.section.pins)
 
 
 def _alone(selection: Selection, problem: Problem, config: Config) -> Figures:

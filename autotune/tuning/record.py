@@ -28,6 +28,10 @@ class Record:
         else:
             self.faulty.add(candidate.schedule)
 
+    def has(self, candidate: Candidate) -> bool:
+        timed = self._timed[candidate.config.threads]
+        return candidate.schedule in self.faulty or any(each.key == candidate.key for each, _ in timed)
+
     def time_ms(self, trial: Trial) -> float:
         """Comparable with the problem's other trials, and with other problems'."""
         threads = trial.config.threads

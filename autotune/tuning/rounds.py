@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from autotune.energy import estimate
+from autotune.errors import AutotuneError
 from autotune.learning.samples import is_current, samples
 from autotune.predict.candidates import Candidate
 from autotune.problem import Config, Problem, Trial
@@ -62,7 +63,9 @@ class Rounds:
     def __init__(self, contests: Sequence[Contest], setting: Setting, store: Store) -> None:
         self._contests, self._setting, self._store = contests, setting, store
         problems = [member for contest in contests for member in contest.members]
-        problems += filter(setting.space.takes_chain, (c.joined for c in contests if len(c.members) > 1))
+        problems += (
+            c.joined for c in contests if len(c.members) > 1 and (c.pin or setting.space.takes_chain(c.joined))
+        )
         self.searches = {problem: Search(problem, setting) for problem in dict.fromkeys(problems)}
         self.measured = self.reused = self.failed = self._refined_at = 0
         self._others: list[Evidence] = []
@@ -83,6 +86,7 @@ class Rounds:
         """Whether the search ended before its time was up, with nothing left to gain or nothing left to measure."""
         setting, searches, whole = self._setting, self._heaviest_first, _Spell(bench, deadline, tick)
         most, by_energy = setting.space.thread_counts[-1], bool(setting.objective.watts_power)
+        self._check_pins(replace(whole, deadline=math.inf))
         # However short the budget, each run leaves something to build on.
         unmeasured = [search for search in searches if not search.is_measured]
         self._open(replace(whole, deadline=math.inf), unmeasured[:1], most)
@@ -106,6 +110,19 @@ class Rounds:
         for problem, config in dict.fromkeys(choices):
             if self._setting.power.gauge and not (row := self.searches[problem].appraise(config)).reading:
                 self._measure(_Spell(bench, deadline, tick), [[row.candidate]], finalists=True)
+
+    def _check_pins(self, spell: _Spell) -> None:
+        target = self._setting.space.target
+        pins = (Candidate.settle(contest.joined, contest.pin, target) for contest in self._contests if contest.pin)
+        for pin in dict.fromkeys(filter(None, pins)):
+            record = self.searches[pin.problem].record
+            if not record.has(pin):
+                self._measure(spell, [[pin]])
+            if pin.schedule in record.faulty:
+                raise AutotuneError(
+                    f"the pinned {pin.config.algorithm} with {pin.config.params} fails for {pin.problem.shape_text}, "
+                    "as the database's status and detail show: change it with 'autotune plan pin' or 'plan unpin'"
+                )
 
     def _open(self, spell: _Spell, searches: Sequence[Search], threads: int) -> None:
         for start in range(0, len(searches), _PROBLEMS_A_ROUND):
@@ -171,7 +188,11 @@ class Rounds:
             if problem not in self._best_ms and (len(problem.chain) == 1 or search.has_candidates()):
                 self._best_ms[problem] = search.ranking(OBJECTIVES["time"])[0].time_ms
         worth: dict[Problem, float] = defaultdict(float)
+        whole = 0.0
         for contest in self._contests:
+            if contest.pin:  # takes its time, but there is nothing to search for
+                whole += len(contest.spans) * self._best_ms.get(contest.joined, 0)
+                continue
             fused = 0.0
             if len(contest.members) > 1 and (joined := contest.joined) in self._best_ms:
                 lead = math.log(sum(self._best_ms[member] for member in contest.members) / self._best_ms[joined])
@@ -179,8 +200,8 @@ class Rounds:
                 worth[joined] += len(contest.spans) * fused * self._best_ms[joined]
             for member in contest.members:
                 worth[member] += len(contest.spans) * (1 - fused) * self._best_ms[member]
-        total = sum(worth.values())
-        return {problem: time_ms / total for problem, time_ms in worth.items()}
+        whole += sum(worth.values())
+        return {problem: time_ms / whole for problem, time_ms in worth.items()}
 
     def _measure(self, spell: _Spell, turns: Sequence[Sequence[Candidate]], finalists: bool = False) -> None:
         everyone = [candidate for turn in turns for candidate in turn]

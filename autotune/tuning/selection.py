@@ -30,8 +30,15 @@ class Selection:
 
     def allows(self, section: Section, choices: Iterable[tuple[Unit, Config]]) -> bool:
         """Whether the plan may take these, which come from somewhere else than the search."""
-        found = ((self.searches.get(section.problem(unit)), config) for unit, config in choices)
-        return all(search is not None and search.allows(config) for search, config in found)
+        pinned = {index for unit in section.pins for index in unit}
+
+        def allowed(unit: Unit, config: Config) -> bool:
+            if pinned.intersection(unit):
+                return section.pins.get(unit) == config
+            search = self.searches.get(section.problem(unit))
+            return search is not None and search.allows(config)
+
+        return all(allowed(*choice) for choice in choices)
 
     def lineup(self, section: Section, place: int) -> Lineup:
         """The best by the rankings for place 0, and their rivals for later places."""
@@ -45,7 +52,8 @@ class Selection:
     def watts(self, section: Section, entries: Iterable[Entry]) -> dict[Entry, list[float]]:
         """For each unit of some rival entries. Where readings decide, an entry that lacks one is left out."""
         rows = {entry: self._appraised(section, entry) for entry in entries}
-        kept = (pair for pair in rows.items() if not self.is_metered or all(row.reading for row in pair[1]))
+        kept = [pair for pair in rows.items() if not self.is_metered or all(row.reading for row in pair[1])]
+        kept = kept or [(entry, each) for entry, each in rows.items() if entry[0][0] in section.pins]
         return {entry: [row.watts(self.is_metered) for row in each] for entry, each in kept}
 
     def without_a_race(self, section: Section, existing: Lineup | None) -> Lineup:
@@ -85,6 +93,8 @@ class Selection:
         return rows or self.searches[problem].ranking(self.objective, self.is_metered)
 
     def _entry(self, contest: Contest, place: int) -> Entry:
+        if contest.pin:
+            return contest.fused(contest.pin)
         if len(contest.members) > 1 and (search := self.searches.get(contest.joined)) and search.has_candidates():
             fused, *apart = (self._ranking(problem)[0] for problem in (contest.joined, *contest.members))
             lead = self._together(apart) - self._together([fused])

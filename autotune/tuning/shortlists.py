@@ -41,7 +41,7 @@ class Shortlists:
         times = np.array([sum(option.times_ms) for option in firsts])
         found = []
         for contest, first, time_ms in zip(contests, firsts, times, strict=True):
-            count = most if times[times > time_ms].sum() < _SHARE_RACED * times.sum() else 1
+            count = most if times[times > time_ms].sum() < _SHARE_RACED * times.sum() and not contest.pin else 1
             fixtures: dict[Problem, Fixture] = {}
             sound: dict[Entry, Option] = {}
             for entry in (first.entry, *self._rivals(contest, time_ms)):

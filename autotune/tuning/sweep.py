@@ -17,6 +17,7 @@ from autotune.engine import system
 from autotune.engine.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 from autotune.engine.team import Team
 from autotune.errors import AutotuneError, warn
+from autotune.feeds import batch_of
 from autotune.files import StrPath
 from autotune.graph.ops import Conv, Graph
 from autotune.graph.sizes import InputSize
@@ -39,7 +40,7 @@ from autotune.tuning.timing import Timing
 from autotune.tuning.track import Track
 from autotune.tuning.tuner import Tuner
 from autotune.tuning.workers import Workers
-from autotune.tuning.workload import Workload, batch_of, load_batches
+from autotune.tuning.workload import Workload, load_batches
 
 BEST_OF = "best-of"
 _RACE_SECONDS = 1.5  # for each row
@@ -137,7 +138,7 @@ class _Sweep:
         operations = [(op.op_type, str(op.problem) if isinstance(op, Conv) else "") for op in graph.ops]
         digest = hashlib.sha256(repr([operations, versions, self.cpus, self.budget]).encode()).hexdigest()
         label = workload.label.encode(errors="backslashreplace").decode()
-        return Point(label, digest[:16], json.dumps(graph.shapes), batch_of(graph), threads, algorithm)
+        return Point(label, digest[:16], json.dumps(graph.shapes), batch_of(graph.shapes.values()), threads, algorithm)
 
     def _tuned(self, workload: Workload, setting: Setting, point: Point, progress: Callable[[str], None]) -> Plan:
         """For time, and with no meter: a row's energy comes from the whole network."""
@@ -155,8 +156,7 @@ class _Sweep:
 
 def _raced(graph: Graph, plans: Iterable[Plan], setting: Setting, progress: Callable[[str], None]) -> list[Timing]:
     machine, target = setting.hardware.machine, setting.space.target
-    layers = [(layer.name, layer.problem) for layer in graph.layers]
-    lineups = [Chooser(plan, plan.threads, target, machine).choose(layers, graph.chains) for plan in plans]
+    lineups = [Chooser(plan, plan.threads, target, machine).choose(graph.problems, graph.chains) for plan in plans]
     if not lineups:
         return []
     workers = Workers(CodeCache(target, folders.code_cache()), machine.cores)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.engine.program import Part
+from autotune.engine.parts import Part
 from autotune.predict.estimate import Column
 from autotune.problem import ESTIMATED, Lineup, Reading, Unit
 

@@ -12,6 +12,7 @@ from autotune.engine.blueprint import Blueprint
 from autotune.engine.program import Program
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
+from autotune.feeds import made_up
 from autotune.graph.ops import Graph
 from autotune.problem import Lineup, Reading
 from autotune.tuning.setting import Setting
@@ -32,12 +33,7 @@ class Track:
         self.thread_counts, self._saves_energy = setting.space.thread_counts, bool(setting.objective.watts_power)
         self._weights, self._programs = PackedWeights(), list[Program]()
         self._random = np.random.default_rng(setting.seed)
-        self._feed = {
-            name: self._random.standard_normal(slot.shape).astype(slot.dtype)
-            if slot.dtype is not None and slot.dtype.kind == "f"
-            else np.ones(slot.shape or (), slot.dtype)
-            for name, slot in graph.inputs.items()
-        }
+        self._feed = made_up({name: (slot.dtype, slot.shape) for name, slot in graph.inputs.items()}, self._random)
 
     def build(self, lineup: Lineup) -> Program:
         """It has run once, so its pages are in place."""

@@ -16,7 +16,7 @@ from autotune.predict.choices import Chooser
 from autotune.predict.hardware import Hardware
 from autotune.store import Store
 from autotune.tuning.bench import Bench
-from autotune.tuning.existing import existing_choices
+from autotune.tuning.existing import existing_choices, with_pins
 from autotune.tuning.finals import Finals, Proof
 from autotune.tuning.load import LoadWatch
 from autotune.tuning.outcome import Decision, Outcome, numpy_shares, plan_of, unraced
@@ -39,7 +39,7 @@ class Tuner:
     ) -> None:
         self._workload, self._setting, self._store, self._progress = workload, setting, store, progress
         self._machine, self._threads = setting.hardware.machine, setting.space.thread_counts[-1]
-        self._sections = workload.sections
+        self._sections = with_pins(existing, workload.sections, setting.space)
         self._existing = [existing_choices(existing, section, setting) for section in self._sections]
         self._ended_early = False
 

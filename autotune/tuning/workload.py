@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from autotune.errors import AutotuneError
@@ -15,7 +15,7 @@ from autotune.graph.lowering import lower
 from autotune.graph.model import ModelLike, load_model
 from autotune.graph.ops import Graph
 from autotune.graph.sizes import InputSize, check_batch_size, input_shapes
-from autotune.problem import Problem, Unit
+from autotune.problem import Lineup, Problem, Unit
 from autotune.shape_lists import is_shape_list, read_shape_list
 from autotune.tuning.contests import Contest, contests
 
@@ -28,6 +28,7 @@ class Section:
 
     layers: list[tuple[str, Problem]]
     graph: Graph | None = None
+    pins: Lineup = field(default_factory=dict)
 
     @property
     def chains(self) -> list[Unit]:
@@ -35,7 +36,7 @@ class Section:
 
     @functools.cached_property
     def contests(self) -> list[Contest]:
-        return contests([problem for _, problem in self.layers], self.chains)
+        return contests([problem for _, problem in self.layers], self.chains, self.pins)
 
     def problem(self, unit: Unit) -> Problem:
         return Problem.joining([self.layers[index][1] for index in unit])
@@ -88,13 +89,8 @@ def load_batches(
     return list(found.values())
 
 
-def batch_of(graph: Graph) -> int:
-    """The samples in one run: the first input's first dimension."""
-    return next((shape[0] for shape in graph.shapes.values() if len(shape) > 1), 1)
-
-
 def _section(graph: Graph) -> Section:
-    return Section([(op.name, op.problem) for op in graph.layers], graph)
+    return Section(graph.problems, graph)
 
 
 def _listed(path: Path, batch_size: int | None) -> Workload:

@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune.array_files import explaining_damage, header, read_member
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe
 from autotune.graph.storage import FileSource
@@ -61,47 +61,32 @@ def _safetensors(path: StrPath, label: str) -> Iterator[Checkpoint]:
             raise _wrong_type(label, name, dtype)
         return np.asarray(file.get_tensor(name), np.float32)
 
-    with _explaining(label, OSError, SafetensorError), safe_open(os.fspath(path), "numpy") as file:
+    with explaining_damage(label, SafetensorError), safe_open(os.fspath(path), "numpy") as file:
         yield Checkpoint(label, file.keys(), read, file.metadata() or {})
 
 
 @contextmanager
 def _npz(path: StrPath, label: str) -> Iterator[Checkpoint]:
     def read(name: str) -> NDArray[np.float32]:
-        with archive.open(f"{name}.npy") as member:
-            array = np.lib.format.read_array(member, allow_pickle=False)
+        array = read_member(archive, f"{name}.npy", label)
         if array.dtype.kind != "f":
             raise _wrong_type(label, name, array.dtype)
         return np.asarray(array, np.float32)
 
-    damage = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError
-    with _explaining(label, *damage), zipfile.ZipFile(path) as archive:
+    with explaining_damage(label), zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
             if member.endswith(".pkl"):
                 raise AutotuneError(f"{label} {_PICKLE}")
             if not member.endswith(".npy"):
                 raise AutotuneError(f"{label} is a zip archive but no .npz, for it holds {member!r}: unpack it")
-            if _is_pickled(archive, member):
+            with archive.open(member) as file:
+                is_pickled = header(file)[1].hasobject
+            if is_pickled:
                 raise AutotuneError(
                     f"{label} holds pickled objects in {member!r}, as PyDTNN 3 saves its layer list. A pickle can run "
                     "code and is never loaded: save plain arrays, named as in '1_Conv2D_weights', with numpy.savez"
                 )
         yield Checkpoint(label, [member.removesuffix(".npy") for member in archive.namelist()], read, {})
-
-
-def _is_pickled(archive: zipfile.ZipFile, member: str) -> bool:
-    with archive.open(member) as file:
-        first_version = np.lib.format.read_magic(file) == (1, 0)
-        header = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-        return header(file)[2].hasobject
-
-
-@contextmanager
-def _explaining(label: str, *damage: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except damage as error:
-        raise AutotuneError(f"{label} is truncated or damaged ({error}): save or download it again") from None
 
 
 def _wrong_type(label: str, name: str, dtype: object) -> AutotuneError:

@@ -1,0 +1,198 @@
+"""`autotune plan`: show, compare, explain, pin and check plans."""
+
+import re
+import sys
+from collections.abc import Iterable
+
+import click
+
+from autotune.cli import options
+from autotune.errors import AutotuneError, printable
+from autotune.files import check_apart
+from autotune.plan import Plan
+from autotune.plans.folder import plan_file
+
+_plan = click.argument("path", metavar="PLAN")
+_output = click.option("-o", "--output", metavar="PLAN", help="Where to write the result.  [default: over PLAN]")
+
+
+@click.group()
+def plan() -> None:
+    """Look into a plan, or change one.
+
+    PLAN is a plan's file, or a folder, which stands for this machine's plan in it. LAYER is a layer's name, its shape,
+    or its number in 'plan show'.
+
+    \b
+    Example:
+      autotune plan show model.plan.json
+    """
+
+
+@plan.command()
+@_plan
+@options.format
+def show(path: str, format: str) -> None:
+    """List each layer's choice and figures.
+
+    \b
+    Example:
+      autotune plan show model.plan.json --format csv
+    """
+    from autotune.report.plan import facts, layer_table
+
+    found = Plan.load(path)
+    click.echo(layer_table(found, format, is_detailed=True))
+    options.below_table(facts(found), format)
+
+
+@plan.command()
+@click.argument("old")
+@click.argument("new")
+@options.format
+def diff(old: str, new: str, format: str) -> None:
+    """List the layers that run differently in two plans.
+
+    \b
+    Example:
+      autotune plan diff before.plan.json after.plan.json
+    """
+    _show_changes(Plan.load(old), Plan.load(new), format)
+
+
+@plan.command()
+@_plan
+@click.argument("layer")
+@options.database
+@options.format
+def explain(path: str, layer: str, database: str | None, format: str) -> None:
+    """Show each algorithm's best for LAYER, its margin against the chosen one's, or why it does not apply.
+
+    \b
+    Examples:
+      autotune plan explain model.plan.json /layer1/conv1/Conv
+      autotune plan explain model.plan.json 3 --format json
+    """
+    from autotune.plans.explain import explain
+    from autotune.report.tables import render_rows
+
+    click.echo(render_rows(explain(Plan.load(path), layer, database), format))
+
+
+@plan.command()
+@_plan
+@click.argument("layer")
+@click.option("--algorithm", metavar="NAME", help="im2col, gemm, direct or winograd.  [default: the layer's own]")
+@click.option("--params", multiple=True, metavar="KNOB=VALUE,...", help="Values for some of the algorithm's knobs.")
+@click.option("--threads", type=int, help="The layer's thread count.")
+@options.database
+@_output
+@options.format
+def pin(
+    path: str,
+    layer: str,
+    algorithm: str | None,
+    params: tuple[str, ...],
+    threads: int | None,
+    database: str | None,
+    output: str | None,
+    format: str,
+) -> None:
+    """Force LAYER's choice. Tuning into the plan again keeps it.
+
+    What the options leave open comes from the quickest stored row that agrees with them. With no options, the present
+    choice is pinned.
+
+    \b
+    Examples:
+      autotune plan pin model.plan.json 3 --algorithm direct
+      autotune plan pin model.plan.json conv1 --algorithm winograd --params m=2x2 --threads 1
+    """
+    from autotune.folders import default_database
+    from autotune.plans.pin import Wish, pinned
+
+    old = Plan.load(source := plan_file(path))
+    check_apart(target := source if output is None else output, "plan", [database or default_database()])
+    new = pinned(old, layer, Wish(algorithm and algorithm.strip().lower(), _params(params), threads), database)
+    new.save(target)
+    _show_changes(old, new, format)
+
+
+@plan.command()
+@_plan
+@click.argument("layer")
+@_output
+@options.format
+def unpin(path: str, layer: str, output: str | None, format: str) -> None:
+    """Leave LAYER's choice to the next tuning again.
+
+    \b
+    Example:
+      autotune plan unpin model.plan.json 3
+    """
+    from autotune.plans.pin import unpinned
+
+    old = Plan.load(source := plan_file(path))
+    (new := unpinned(old, layer)).save(source if output is None else output)
+    _show_changes(old, new, format)
+
+
+@plan.command()
+@click.argument("model")
+@_plan
+@options.inputs
+@click.option(
+    "--tolerance", type=click.FloatRange(0), default=1e-4, show_default=True, help="The most error in an output."
+)
+@options.weights
+@options.format
+def check(model: str, path: str, inputs: str | None, tolerance: float, weights: str | None, format: str) -> None:
+    """Compare each layer's result under PLAN with a plain run's, where every convolution is direct and unfused.
+
+    An error is the largest difference over the largest value. own_error is a layer's on the plain run's input, and
+    error includes what it inherits. The exit status is 1 if an output's is above --tolerance.
+
+    \b
+    Example:
+      autotune plan check model.onnx model.plan.json --inputs samples.npy
+    """
+    from autotune.deployment import Deployment
+    from autotune.engine.affinity import pinned
+    from autotune.plans.check import check
+    from autotune.report.tables import render, rounded
+
+    deployment = Deployment(model, path, None, weights)
+    if deployment.plan is None:
+        raise AutotuneError("there is no plan for this CPU to check: run tune-network here")
+    with pinned(deployment.cpus):
+        found = check(deployment, deployment.feeds(inputs))
+    columns = "layer", "shape", "algorithm", "own_error", "error"
+    outputs = [(name, None, "output", None, rounded(error)) for name, error in found.outputs.items()]
+    click.echo(render(columns, [*(list(row.values()) for row in found.layers), *outputs], format))
+    worst = max(found.outputs.values())
+    verdict = f"The outputs' error is {worst:.1e}, {'within' if worst <= tolerance else 'above'} {tolerance:g}"
+    if worst > tolerance and found.layers:
+        layer = max(found.layers, key=lambda row: row["own_error"])["layer"]
+        verdict += f". Layer {layer!r} adds the most: try 'autotune plan pin' with --algorithm direct"
+    options.below_table([verdict], format)
+    sys.exit(int(not worst <= tolerance))
+
+
+def _show_changes(old: Plan, new: Plan, format: str) -> None:
+    from autotune.plans.diff import COLUMNS, layer_changes, other_changes
+    from autotune.report.tables import render
+
+    rows = layer_changes(old, new)
+    if rows or format != "table":
+        click.echo(render(COLUMNS, [list(row.values()) for row in rows], format))
+    options.below_table([f"Layers that differ: {len(rows)}", *other_changes(old, new)], format)
+
+
+def _params(given: Iterable[str]) -> dict[str, int | str]:
+    params: dict[str, int | str] = {}
+    for pair in ",".join(given).split(",") if given else ():
+        knob, sign, value = (part.strip() for part in pair.partition("="))
+        if not (knob and sign and value):
+            raise AutotuneError(f"--params has {printable(pair)!r}, which is no KNOB=VALUE: write m=4x4,tile=6x2")
+        params[knob] = int(value) if re.fullmatch("[0-9]{1,18}", value) else value
+    return params

@@ -1,0 +1,56 @@
+"""`autotune profile`: where the time goes."""
+
+import click
+
+from autotune.cli import options
+from autotune.files import check_apart
+
+
+@click.command()
+@click.argument("model")
+@options.measuring
+@click.option(
+    "--by", type=click.Choice(["layer", "op"]), help="A row for each.  [default: both tables, or layer in CSV and JSON]"
+)
+@click.option("--trace", metavar="FILE", help="Write what each thread did in three runs, as a Chrome trace.")
+@options.format
+def profile(
+    model: str,
+    plan: str | None,
+    threads: int | None,
+    runs: int | None,
+    duration: float | None,
+    batch_size: int | None,
+    input_shapes: tuple[str, ...],
+    inputs: str | None,
+    weights: str | None,
+    cpus: str | None,
+    by: str | None,
+    trace: str | None,
+    format: str,
+) -> None:
+    """Show each layer's and each operator type's time inside the running network, and what bounds it.
+
+    \b
+    Examples:
+      autotune profile model.onnx --plan model.plan.json
+      autotune profile resnet50 --by op --format csv --trace trace.json
+    """
+    from autotune.deployment import Deployment
+    from autotune.measuring.bench import DEFAULT_WARMUP, checked_length
+    from autotune.measuring.profile import measure
+    from autotune.report.tables import render_rows
+
+    length, size = checked_length(DEFAULT_WARMUP, runs, duration), options.one_size(input_shapes)
+    if trace is not None:
+        check_apart(trace, "trace", [model, plan, inputs, weights])
+    deployment = Deployment(model, plan, threads, weights, cpus)
+    found = measure(deployment, deployment.feeds(inputs, batch_size, size)[0], length, trace)
+    tables = [found.op_types] if by == "op" else [found.layers, *[found.op_types] * (not by and format == "table")]
+    click.echo("\n\n".join(render_rows(rows, format) for rows in tables))
+    lines = [
+        f"The layers add up to {found.total_ms:.4g} ms. Unprofiled runs in turn with them took "
+        f"{found.unprofiled_ms:.4g} ms ({found.runs} of each)",
+        f"The measured peak is {found.peak_gflops:.0f} GFLOP/s, with {found.threads} of the cores",
+    ]
+    options.below_table([*lines, *[f"The trace is in {trace}"] * (trace is not None)], format)

@@ -1,0 +1,1 @@
+"""Measuring a whole model as it is deployed: benchmarks, races against other engines, and profiles."""

@@ -1,0 +1,1 @@
+"""Working with saved plans: folders of them, and comparing, explaining, pinning and checking one."""

@@ -1,0 +1,80 @@
+"""How far a plan's results are from a plain run's, in which every convolution is `direct` and none is fused."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from autotune import folders
+from autotune.accuracy import Distance
+from autotune.deployment import Deployment
+from autotune.engine.blueprint import Blueprint
+from autotune.engine.program import Program
+from autotune.engine.scheduling import Convolution
+from autotune.engine.team import Team
+from autotune.engine.weights import PackedWeights
+from autotune.errors import AutotuneError
+from autotune.graph.values import Array, Ref
+from autotune.jit.cache import CodeCache
+from autotune.problem import Config, Lineup
+from autotune.report.tables import Row, rounded
+
+
+@dataclass(frozen=True)
+class Check:
+    layers: list[Row]
+    outputs: dict[str, float]
+
+
+def check(deployment: Deployment, feeds: Sequence[Mapping[str, Any]]) -> Check:
+    """The feeds are all of one size."""
+    if deployment.plan and (differences := deployment.machine.cpu_differences(deployment.plan.machine)):
+        raise AutotuneError(f"the plan was made on another CPU ({'; '.join(differences)}): check it there")
+    graph, lineup = deployment.choices(deployment.model.shapes_of(feeds[0]))
+    plain: Lineup = {(index,): Config("direct", (), deployment.threads) for index in range(len(graph.layers))}
+    planned, reference = (
+        Blueprint(graph, each, deployment.threads, deployment.target, borrows=False) for each in (lineup, plain)
+    )
+    ops = {op.target: op for op in planned.placement.ops if isinstance(op, Convolution) and op.unit}
+    watch, cache, weights = _Watch(list(ops)), CodeCache(deployment.target, folders.code_cache()), PackedWeights()
+    ours = Program(planned, cache, weights, dict.fromkeys(ops, watch.compare))
+    theirs = Program(reference, cache, weights, dict.fromkeys(ops, watch.keep))
+    outputs = {name: Distance() for name in graph.outputs}
+    with closing(Team(cache)) as team:
+        for feed in feeds:
+            expected = theirs.run(feed, team)
+            watch.corrects = True
+            ours.run(feed, team)
+            watch.corrects = False
+            for name, found in ours.run(feed, team).items():
+                outputs[name].add(found, expected[name])
+    rows: list[Row] = [
+        {
+            "layer": " + ".join(member.name for member in op.members),
+            "shape": op.problem.shape_text,
+            "algorithm": op.config.algorithm,
+            "own_error": rounded(watch.own[ref].error),
+            "error": rounded(watch.all[ref].error),
+        }
+        for ref, op in ops.items()
+    ]
+    return Check(rows, {name: distance.error for name, distance in outputs.items()})
+
+
+class _Watch:
+    """While it `corrects`, each layer's result gives way to the plain one, so that no error is handed on."""
+
+    def __init__(self, refs: Sequence[Ref]) -> None:
+        self.corrects = False
+        self.own, self.all = ({ref: Distance() for ref in refs} for _ in range(2))
+        self._plain: dict[Ref, Array] = {}
+
+    def keep(self, ref: Ref, array: Array) -> None:
+        self._plain[ref] = array.copy()
+
+    def compare(self, ref: Ref, array: Array) -> None:
+        (self.own if self.corrects else self.all)[ref].add(array, self._plain[ref])
+        if self.corrects:
+            np.copyto(array, self._plain[ref])

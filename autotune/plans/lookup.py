@@ -1,0 +1,41 @@
+"""A plan's layers as a user names them, and the measurements that the database has of them."""
+
+import difflib
+import re
+from collections.abc import Collection
+
+from autotune import folders
+from autotune.errors import AutotuneError
+from autotune.files import StrPath
+from autotune.learning.samples import is_current
+from autotune.plan import Plan
+from autotune.problem import Problem, Trial
+from autotune.store import read
+
+
+def places_of(plan: Plan, layer: str) -> list[int]:
+    """By name, by shape, or by the number that `plan show` gives it."""
+    named = [place for place, entry in enumerate(plan.layers) if entry.name == layer]
+    named = named or [place for place, entry in enumerate(plan.layers) if str(entry.shape) == " ".join(layer.split())]
+    if (
+        not named
+        and re.fullmatch("#?[0-9]{1,9}", layer)
+        and 1 <= (number := int(layer.lstrip("#"))) <= len(plan.layers)
+    ):
+        return [number - 1]
+    if not named:
+        names = list(dict.fromkeys(entry.name for entry in plan.layers))
+        near = [name for name in names if layer in name][:3] or difflib.get_close_matches(layer[:200], names)
+        hint = f"Did you mean {' or '.join(map(repr, near))}? " if near else ""
+        raise AutotuneError(
+            f"the plan has no layer {layer!r}. {hint}Give a name, a shape or a number that 'autotune plan show' lists"
+        )
+    return named
+
+
+def trials_for(plan: Plan, problems: Collection[Problem], db: StrPath | None, threads: int) -> list[Trial]:
+    """On the plan's machine, by today's kernels, and on no more than `threads`."""
+    if db is None and not folders.default_database().exists():
+        return []
+    rows = read(folders.default_database() if db is None else db, plan.machine, problems=problems).trials
+    return [trial for machine, trial in rows if is_current(machine, trial) and trial.config.threads <= threads]

@@ -1,0 +1,46 @@
+"""The choices that a user has pinned in a plan, as they fall on a network's layers at some input size."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from autotune.jit.target import Target
+from autotune.plan import Plan, grouped, sections
+from autotune.predict.candidates import Candidate
+from autotune.problem import Config, ConvShape, Lineup, Problem, Unit
+
+
+def pins_of(
+    plan: Plan | None, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit], threads: int, target: Target
+) -> Lineup:
+    """A pin follows its layer's name to other sizes and CPUs. Where its blocking is illegal, its algorithm stays."""
+    if plan is None or not any(layer.pinned for layer in plan.layers):
+        return {}
+    shapes = [problem.shape for _, problem in layers]
+    places = {key: place for place, key in enumerate(_keys((name, problem.shape) for name, problem in layers))}
+    listed = [entries for _, entries in sections(plan)]
+    pins: dict[Unit, Config] = {}
+    for entries in [entries for entries in listed if [entry.shape for entry in entries] == shapes] or listed:
+        keys = _keys((entry.name, entry.shape) for entry in entries)
+        for _, theirs in grouped(entries):
+            unit = tuple(places.get(keys[place], -1) for place in theirs)
+            is_free = all(set(unit).isdisjoint(other) for other in pins)
+            if any(entries[place].pinned for place in theirs) and is_free and min(unit) >= 0:
+                config = replace(entries[theirs[0]].config, threads=min(entries[theirs[0]].threads, threads))
+                problem, options = Problem.joining([layers[n][1] for n in unit]), (config, replace(config, knobs=()))
+                if (legal := [c for c in options if Candidate.settle(problem, c, target)]) and (
+                    len(unit) == 1 or unit in chains
+                ):
+                    pins[unit] = legal[0]
+    return pins
+
+
+def _keys(layers: Iterable[tuple[str, ConvShape]]) -> list[Hashable]:
+    """Names need not be unique, so a layer is also known by how many of its kind came before."""
+    counts: Counter[Hashable] = Counter()
+    keys: list[Hashable] = []
+    for name, shape in layers:
+        kind = name, shape.in_channels, shape.out_channels, shape.groups
+        counts[kind] += 1
+        keys.append((kind, counts[kind]))
+    return keys

@@ -1,0 +1,58 @@
+"""A plan as a table of layers, and the lines that go below it."""
+
+import json
+from collections.abc import Iterator
+
+from autotune import sysfs
+from autotune.plan import Plan, PlanLayer, TunedSize, grouped
+from autotune.report.tables import render, rounded
+
+_COLUMNS = (
+    *("layer", "shape", "algorithm", "threads", "time_ms", "time_source", "gflops", "energy_mj", "energy_source"),
+    *("runner_up", "margin_percent", "group"),
+)
+
+
+def layer_table(plan: Plan, format: str, is_detailed: bool = False) -> str:
+    """Layers that run fused share a group, and each shows the whole group's figures."""
+    flops = {place: problem.flops for problem, unit in grouped(plan.layers) for place in unit}
+    rows = [_row(layer, flops[place], is_detailed) for place, layer in enumerate(plan.layers)]
+    if not is_detailed:
+        return render(_COLUMNS, rows, format)
+    detailed = (
+        [number, *row, layer.pinned or (None if format == "table" else False), json.dumps(layer.config.params)]
+        for number, (layer, row) in enumerate(zip(plan.layers, rows, strict=True), 1)
+    )
+    return render(("number", *_COLUMNS, "pinned", "params"), detailed, format)
+
+
+def _row(layer: PlanLayer, flops: int, is_exact: bool) -> list[object]:
+    gflops = round(flops / layer.time_ms / 1e6, 1) if layer.time_ms else None
+    margin = None if layer.margin is None else round(min(100 * layer.margin, 1e9))
+    time_ms, energy_mj = (figure if is_exact else rounded(figure) for figure in (layer.time_ms, layer.energy_mj))
+    figures = time_ms, layer.time_source, gflops, energy_mj, layer.energy_source, layer.runner_up, margin
+    return [layer.name, str(layer.shape), layer.algorithm, layer.threads, *figures, layer.group]
+
+
+def facts(plan: Plan) -> Iterator[str]:
+    machine = plan.machine
+    deadline = f" within {plan.max_latency_ms:g} ms" if plan.max_latency_ms else ""
+    cpus = f", on processors {sysfs.cpus_text(plan.cpus)}" if plan.cpus else ""
+    yield f"{plan.model or 'The model'}: for {plan.objective}{deadline}, with a thread limit of {plan.threads}{cpus}"
+    kind = f"{machine.cpu} ({machine.microarchitecture}, {machine.isa})"
+    yield f"Machine {machine.fingerprint}: {kind}, {machine.cores} usable cores"
+    yield from map(network_line, plan.sizes)
+
+
+def network_line(size: TunedSize) -> str:
+    inputs = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in size.inputs.items())
+    if not size.time_ms:
+        return f"Whole network ({inputs}): not timed"
+    parts = [f"{size.time_ms:.4g} ms tuned"]
+    if size.default_time_ms:
+        parts.append(
+            f"{size.default_time_ms:.4g} ms by the untuned default ({size.default_time_ms / size.time_ms:.2f}x)"
+        )
+    if size.energy_mj:
+        parts.append(f"{size.energy_mj:.4g} mJ ({size.energy_source})")
+    return f"Whole network ({inputs}): {', '.join(parts)}"
