@@ -35,9 +35,9 @@ def build(path: Path, count: int) -> None:
     with Store(path) as store:
         for name in "resnet18", *(f"network{n}" for n in range(49)):
             store.add_network(name, [(f"conv{n}", each) for n, each in enumerate(rng.sample(_PROBLEMS, _LAYERS))])
-        for machine, problem in itertools.product(_MACHINES, _PROBLEMS):
-            share = -(-count // (len(_MACHINES) * len(_PROBLEMS)))
-            store.add(machine, *itertools.islice(_trials(problem, rng), share))
+        share = -(-count // (len(_MACHINES) * len(_PROBLEMS)))
+        for machine in _MACHINES:
+            store.add(machine, *(trial for each in _PROBLEMS for trial in itertools.islice(_trials(each, rng), share)))
 
 
 def _trials(problem: Problem, rng: random.Random) -> Iterator[Trial]:

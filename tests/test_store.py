@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_database_rows import first_format_copy
 
 from autotune.errors import AutotuneError
 from autotune.machine import Limits, Machine
@@ -246,8 +247,10 @@ def test_bad_queries_are_explained(path, sql):
     assert str(caught.value).isprintable()
 
 
-@pytest.mark.parametrize("journal", ["DELETE", "WAL"])
-def test_a_read_only_folder_can_be_queried_but_not_tuned_into(path, journal):
+@pytest.mark.parametrize(("journal", "is_old"), [("DELETE", False), ("WAL", False), ("DELETE", True)])
+def test_a_read_only_folder_can_be_queried_but_not_tuned_into(path, journal, is_old):
+    if is_old:
+        first_format_copy(path.rename(path.with_name("latest.db")), path)
     edit(path, f"PRAGMA journal_mode = {journal}")
     path.parent.chmod(0o555)
     # Modes stop root only once it has given up the right to override them.
@@ -257,7 +260,7 @@ def test_a_read_only_folder_can_be_queried_but_not_tuned_into(path, journal):
     code = """
 import sys
 from autotune.store import Store, query
-print(query(sys.argv[1], "SELECT count(*) FROM measurements")[1])
+print(query(sys.argv[1], "SELECT sum(outdated) FROM winners")[1])
 Store(sys.argv[1])
 """
     result = subprocess.run([*drop, sys.executable, "-c", code, path], cwd=ROOT, capture_output=True, text=True)
