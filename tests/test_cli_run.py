@@ -19,6 +19,7 @@ from small_models import chain, error, expected, image, model_of
 from autotune import Session, tune
 from autotune.classify.labels import Labels
 from autotune.cli.main import main
+from autotune.engine.program import Program
 
 COLOURS = {"red": (255, 102, 51), "green": (51, 255, 102), "blue": (102, 51, 255)}
 
@@ -121,7 +122,7 @@ def test_top_five_by_hand(run):
     assert "not finite" in result.err
 
 
-@pytest.mark.parametrize(("batch", "padding", "sizes"), [("n", 0, [4, 4, 4, 1, 1]), (4, 3, [4, 4, 4, 4])])
+@pytest.mark.parametrize(("batch", "padding", "sizes"), [("n", 0, [4, 4, 1]), (4, 3, [4, 4, 4])])
 def test_the_short_batch_counts_its_own_samples_and_no_compiling(batch, padding, sizes, run, monkeypatch):
     onnx.save(model := chain((batch, 8, 6, 6), [(8, 3)]), "m.onnx")
     x, seen, clock, real = image(9, 8, 6, 6), [], [0], Session.run
@@ -129,15 +130,20 @@ def test_the_short_batch_counts_its_own_samples_and_no_compiling(batch, padding,
     np.save("one.npy", x[8])
 
     def on_a_made_up_clock(session, names, feed):
-        clock[0] += 1 if len(feed["x"]) in seen else 100
+        clock[0] += 1
         seen.append(len(feed["x"]))
         return real(session, names, feed)
 
+    def compile_slowly(*arguments):
+        clock[0] += 100
+        return Program(*arguments)
+
+    monkeypatch.setattr("autotune.session.Program", compile_slowly)
     monkeypatch.setattr(Session, "run", on_a_made_up_clock)
     monkeypatch.setattr("autotune.classify.job.time", SimpleNamespace(perf_counter=lambda: clock[0]))
     [figures] = run("m.onnx", "many.npy", "one.npy", "--batch-size", "4", "--summary", "-o", "out.npz").rows
     assert [figures[name] for name in ("samples", "padding", "infer_s", "samples_per_s")] == [9, padding, 3, 3]
-    assert (seen, figures["compile_s"]) == (sizes, 100 * len(set(sizes)))
+    assert (seen, figures["compile_s"] + figures["load_s"]) == (sizes, 100 * len(set(sizes)))
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "n"
     assert error(np.load("out.npz")["y"], expected(model, {"x": x})) < 1e-5
     assert np.load("out.npz")["samples"].tolist()[-2:] == ["many.npy[7]", "one.npy"]
