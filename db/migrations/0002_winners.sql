@@ -41,8 +41,13 @@ CREATE TABLE _stale (
     PRIMARY KEY (problem_id, machine_id)
 ) WITHOUT ROWID;
 
+-- Most trials are slower than their algorithm's best, and change only a count.
 CREATE TRIGGER _trial_added AFTER INSERT ON _trial BEGIN
-    INSERT OR IGNORE INTO _stale VALUES (new.problem_id, new.machine_id);
+    UPDATE _standing SET trials = trials + 1
+    WHERE (problem_id, machine_id, algorithm, threads) = (new.problem_id, new.machine_id, new.algorithm, new.threads)
+        AND new.status = 'ok' AND new.generator = (SELECT generator FROM _algorithm WHERE algorithm = new.algorithm)
+        AND steady_time_ms < new.time_ms / coalesce(nullif(new.reference_ms, 0) / nullif(new.reference_usual_ms, 0), 1);
+    INSERT OR IGNORE INTO _stale SELECT new.problem_id, new.machine_id WHERE changes() = 0;
 END;
 
 CREATE TRIGGER _trial_changed AFTER UPDATE ON _trial BEGIN

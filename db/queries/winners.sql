@@ -9,4 +9,5 @@ WHERE network = :network
     AND (:threads IS NULL OR threads = :threads)
     AND (:algorithm IS NULL OR algorithm = :algorithm)
     AND (:outcomes IS NULL OR outcome IN (SELECT value FROM json_each(:outcomes)))
-ORDER BY machine, position, layer, shape, residual, activation, threads, steady_time_ms IS NULL, steady_time_ms, algorithm
+ORDER BY
+    machine, position, layer, shape, residual, activation, threads, steady_time_ms IS NULL, steady_time_ms, algorithm
