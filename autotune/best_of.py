@@ -9,7 +9,6 @@ from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
 from autotune.plan import Plan, sections
 from autotune.predict.hardware import Hardware
-from autotune.predict.pins import pins_of
 from autotune.problem import Lineup
 from autotune.tuning.entries import joined
 from autotune.tuning.live import LiveRace, Standing
@@ -45,8 +44,7 @@ class BestOf:
                 CodeCache(deployment.target, self._cache_folder),
             )
             (graph, start), threads = deployment.choices(shapes), deployment.threads
-            pinned = pins_of(deployment.plan, graph.problems, graph.chains, threads, deployment.target)
-            pins = {unit: config for unit, config in pinned.items() if start.get(unit) == config}
+            pins = deployment.chooser.pins(graph.problems, graph.chains)
             self._sizes[key] = LiveRace(graph, start, pins, threads, hardware, cache, team)
         if isinstance(found := self._sizes.get(key), LiveRace):
             self._last_calls[key] = self._calls

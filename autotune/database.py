@@ -6,7 +6,7 @@ from typing import Any
 
 from autotune.files import StrPath, describe
 from autotune.folders import default_database
-from autotune.report.tables import _distinct
+from autotune.report.tables import distinct
 from autotune.store import prune, questions, reader, transfer
 from autotune.store.reader import Result
 
@@ -111,5 +111,5 @@ class Database:
 
 def _dicts(result: Result) -> Rows:
     columns, rows = result
-    keys = _distinct(columns)
+    keys = distinct(columns)
     return [dict(zip(keys, row, strict=True)) for row in rows]

@@ -48,7 +48,7 @@ class Deployment:
             here = repr(machine.core_type) if machine.core_type else "others"
             warn(f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus")
         self._is_frugal = ours is not None and ours.objective != "time"
-        self._chooser = Chooser(plan, self.threads, self.target, machine)
+        self.chooser = Chooser(plan, self.threads, self.target, machine)
 
     def _from_folder(self, plan: Plan | StrPath | None) -> Plan | StrPath | None:
         if plan is None or isinstance(plan, Plan) or not folder.is_folder(plan):
@@ -95,7 +95,7 @@ class Deployment:
 
     def choices(self, shapes: Mapping[str, Shape | None]) -> tuple[Graph, Lineup]:
         graph = lower(self.model, shapes)
-        return graph, self._chooser.choose(graph.problems, graph.chains)
+        return graph, self.chooser.choose(graph.problems, graph.chains)
 
     def blueprint(self, shapes: Mapping[str, Shape | None], lineup: Lineup | None = None) -> Blueprint:
         graph, lineup = self.choices(shapes) if lineup is None else (lower(self.model, shapes), lineup)

@@ -56,12 +56,13 @@ def _converted(array: Array, dtype: np.dtype[Any] | None) -> Array:
 
 
 def _batches(arrays: Mapping[str, Array], shapes: Mapping[str, Shape]) -> list[Feed]:
-    if arrays.keys() != shapes.keys() or not all(shapes.values()):
+    if arrays.keys() != shapes.keys():
         return []
-    stacks = {key: array[None] if array.shape == shapes[key][1:] else array for key, array in arrays.items()}
+    whole = {key: array for key, array in arrays.items() if array.shape == shapes[key]}  # for every batch alike
+    stacks = {key: a[None] if a.shape == shapes[key][1:] else a for key, a in arrays.items() if key not in whole}
     lengths = {(len(stack), shapes[key][0]) for key, stack in stacks.items() if stack.ndim}
     if len(lengths) != 1 or any(stack.shape[1:] != shapes[key][1:] or not stack.ndim for key, stack in stacks.items()):
         return []
     [(count, batch)] = lengths
     places = (np.arange(n * batch, (n + 1) * batch) % count for n in range(math.ceil(count / batch)))
-    return [{key: stack[each] for key, stack in stacks.items()} for each in places]
+    return [whole | {key: stack[each] for key, stack in stacks.items()} for each in places]

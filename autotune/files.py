@@ -75,10 +75,16 @@ def check_writable(path: StrPath, what: str) -> None:
 
 
 def check_apart(path: StrPath, what: str, inputs: Iterable[StrPath | None]) -> None:
-    """Raise if writing to `path` would replace one of a command's own inputs."""
-    for other in inputs:
-        if other and os.path.realpath(path) == os.path.realpath(other):
-            raise AutotuneError(f"the {what} would overwrite {str(other)!r}: give -o another path")
+    """Raise if writing to `path` would replace a command's own input, a database's log, or a plan in a folder."""
+    real = os.path.realpath(path)
+    for other in filter(None, inputs):
+        is_inside = real.endswith(".json") and os.path.dirname(real) == os.path.realpath(other) and _is_plan(real)
+        if is_inside or real in (os.path.realpath(other) + ending for ending in ("", "-wal", "-shm", "-journal")):
+            raise AutotuneError(f"the {what} would overwrite {str(path if is_inside else other)!r}: give another path")
+
+
+def _is_plan(path: str) -> bool:
+    return os.path.isfile(path) and b'"format_version"' in read_bytes(path, "plan").replace(b"\0", b"")
 
 
 def write_atomically(path: StrPath, data: bytes, what: str) -> None:

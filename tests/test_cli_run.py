@@ -258,7 +258,7 @@ def test_accuracy_from_seeded_weights_is_flagged(run, monkeypatch):
         ("m.onnx val --image-size 9", "", "cannot be 9x9"),
         ("m.onnx val --std 0", "", "above 0"),
         ("m.onnx val --crop nan", "", "not a share"),
-        ("m.onnx val -o m.onnx", "", "would overwrite"),
+        ("m.onnx val -o m.onnx", "", "end its name with .npz"),
         ("m.onnx val --labels f", "a\nb\nc\nd", "4 names, but the model has 3 classes"),
         ("m.onnx val --labels f", '{"0": "a", "2": "b", "3": "c"}', "no number 1"),
         ("m.onnx val --labels f", '["a", "b"', "not valid JSON"),

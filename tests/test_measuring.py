@@ -160,7 +160,7 @@ def test_a_trace_has_every_part_in_order_on_its_threads():
     events = json.loads(Path("t.json").read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
     assert {(span["name"], span["args"]["run"]) for span in spans} == {
-        (row["layer"], run) for row in ended.rows for run in (1, 2, 3)
+        (row["layer"], run) for row in ended.rows[:-1] for run in (1, 2, 3)
     }
     assert {span["tid"] for span in spans} == {e["tid"] for e in events if e["name"] == "thread_name"} <= {0, 1}
     for thread in 0, 1:

@@ -264,3 +264,43 @@ def test_the_nearest_machine_and_the_right_model_win(plan):
     Path("empty").mkdir()
     with pytest.raises(AutotuneError, match="holds no plan"):
         Session(MODEL, "empty")
+
+
+def test_a_folder_keeps_models_with_like_names_apart_and_hands_pins_on(plan):
+    pinned = replace(plan, layers=(replace(plan.layers[0], algorithm="gemm", pinned=True), *plan.layers[1:]))
+    assert not autotune.tune("m.onnx", budget=0, db="t.db", existing="plans/").layers[0].pinned
+    for model in "m.csv", "m.onnx":
+        replace(pinned, model=model, machine=replace(plan.machine, cores=7)).save("plans/")
+    assert command("tune-network m.onnx -o plans --db t.db --budget 0").status == 0
+    assert (len(list(Path("plans").iterdir())), Session("m.onnx", "plans").plan.layers[0].algorithm) == (3, "gemm")
+    onnx.save(MODEL, "other.onnx")
+    assert not autotune.tune("other.onnx", budget=0, db="t.db", existing="plans").layers[0].pinned
+    assert "would overwrite" in refusal("autotune profile m.onnx --plan plans --trace", next(Path("plans").iterdir()))
+
+
+def test_a_pin_by_number_holds_at_every_size():
+    onnx.save(chain((1, 16, "h", "w"), ((16, 3), (16, 3))), "m.onnx")
+    autotune.tune("m.onnx", budget=0, db="t.db", input_shape=[(1, 16, 8, 8), (1, 16, 12, 12)]).save("p.json")
+    rows("autotune plan pin p.json 4 --algorithm im2col --db t.db")
+    assert [layer.pinned for layer in Plan.load("p.json").layers] == [False, True, False, True]
+    assert len(rows("autotune plan check m.onnx p.json")) == 6
+    session = Session("m.onnx", "p.json")
+    with pytest.warns(AutotuneWarning, match="another size"):
+        session.run(None, {"x": image(1, 16, 20, 20)})
+    assert [config.algorithm == "im2col" for config in configs_in_use(session)] == [False, True]
+
+
+def test_a_pin_in_a_list_stays_with_its_shape():
+    Path("list.csv").write_text("in_channels,out_channels,in_size,kernel\n8,16,12,3\n8,16,24,3")
+    rows("tune-network list.csv --budget 0 --db t.db")
+    rows("autotune plan pin list.plan.json 2 --db t.db")
+    Path("list.csv").write_text("in_channels,out_channels,in_size,kernel\n8,16,48,3\n8,16,12,3\n8,16,24,3")
+    rows("tune-network list.csv --budget 0 --db t.db")
+    assert [layer.shape.in_height for layer in Plan.load("list.plan.json").layers if layer.pinned] == [24]
+
+
+def test_a_damaged_plan_with_pins_is_not_replaced():
+    rows("autotune plan pin p.json 1")
+    Path("p.json").write_text(text := Path("p.json").read_text().replace("true", "yes"))
+    assert "It has pins" in refusal(TUNE)
+    assert Path("p.json").read_text() == text

@@ -1,5 +1,6 @@
 """`autotune plan`: show, compare, explain, pin and check plans."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ import click
 
 from autotune.cli import options
 from autotune.errors import AutotuneError, printable
-from autotune.files import check_apart
+from autotune.files import StrPath, names_descriptor
 from autotune.plan import Plan
 from autotune.plans.folder import plan_file
 
@@ -108,11 +109,10 @@ def pin(
       autotune plan pin model.plan.json 3 --algorithm direct
       autotune plan pin model.plan.json conv1 --algorithm winograd --params m=2x2 --threads 1
     """
-    from autotune.folders import default_database
     from autotune.plans.pin import Wish, pinned
 
     old = Plan.load(source := plan_file(path))
-    check_apart(target := source if output is None else output, "plan", [database or default_database()])
+    target = _target(source, output)
     new = pinned(old, layer, Wish(algorithm and algorithm.strip().lower(), _params(params), threads), database)
     new.save(target)
     _show_changes(old, new, format)
@@ -133,7 +133,7 @@ def unpin(path: str, layer: str, output: str | None, format: str) -> None:
     from autotune.plans.pin import unpinned
 
     old = Plan.load(source := plan_file(path))
-    (new := unpinned(old, layer)).save(source if output is None else output)
+    (new := unpinned(old, layer)).save(_target(source, output))
     _show_changes(old, new, format)
 
 
@@ -159,23 +159,34 @@ def check(model: str, path: str, inputs: str | None, tolerance: float, weights: 
     from autotune.deployment import Deployment
     from autotune.engine.affinity import pinned
     from autotune.plans.check import check
-    from autotune.report.tables import render, rounded
+    from autotune.report.tables import render_rows
 
     deployment = Deployment(model, path, None, weights)
     if deployment.plan is None:
         raise AutotuneError("there is no plan for this CPU to check: run tune-network here")
     with pinned(deployment.cpus):
-        found = check(deployment, deployment.feeds(inputs))
-    columns = "layer", "shape", "algorithm", "own_error", "error"
-    outputs = [(name, None, "output", None, rounded(error)) for name, error in found.outputs.items()]
-    click.echo(render(columns, [*(list(row.values()) for row in found.layers), *outputs], format))
-    worst = max(found.outputs.values())
+        sizes = deployment.sizes(None, []) if inputs is None else [None]
+        checks = [check(deployment, deployment.feeds(inputs, size=size)) for size in sizes]
+    rows = (row for found in checks for row in (*found.layers, *found.outputs))
+    click.echo(render_rows([row | {"within_tolerance": row["error"] <= tolerance} for row in rows], format))
+    worst = max(row["error"] for found in checks for row in found.outputs)
     verdict = f"The outputs' error is {worst:.1e}, {'within' if worst <= tolerance else 'above'} {tolerance:g}"
-    if worst > tolerance and found.layers:
-        layer = max(found.layers, key=lambda row: row["own_error"])["layer"]
+    verdict += f", at {' and '.join(found.size for found in checks)}"
+    if worst > tolerance and (layers := [row for found in checks for row in found.layers]):
+        layer = max(layers, key=lambda row: row["own_error"])["layer"]
         verdict += f". Layer {layer!r} adds the most: try 'autotune plan pin' with --algorithm direct"
     options.below_table([verdict], format)
     sys.exit(int(not worst <= tolerance))
+
+
+def _target(source: StrPath, output: str | None) -> StrPath:
+    """Only a plan may be overwritten."""
+    if output is not None and os.path.isfile(output) and os.path.getsize(output) and not names_descriptor(output):
+        try:
+            Plan.load(output)
+        except AutotuneError as error:
+            raise AutotuneError(f"-o would overwrite what is no plan of this release ({error})") from None
+    return source if output is None else output
 
 
 def _show_changes(old: Plan, new: Plan, format: str) -> None:

@@ -1,8 +1,5 @@
 """`autotune report`."""
 
-import os
-from pathlib import Path
-
 import click
 
 from autotune import folders
@@ -34,9 +31,7 @@ def report(plan: str, database: str | None, cost_model: str | None, output: str)
     path = folders.default_database() if database is None else database
     describe(path, "database")
     check_writable(output, "report")
-    # PLAN may be a folder of plans, and a database in use has files beside it.
-    logs = (os.path.realpath(path) + ending for ending in ("-wal", "-shm", "-journal"))
-    check_apart(output, "report", [plan, *Path(plan).glob("*.json"), cost_model, path, *logs])
+    check_apart(output, "report", [plan, cost_model, path])
     evidence = evidence_for(loaded, database)
 
     # Only now, so that a mistake in the arguments does not wait for matplotlib.

@@ -93,7 +93,7 @@ def run(only_summary: bool, format: str, **given: Any) -> None:
       autotune run segmenter.onnx batch.npy -o outputs.npz
     """
     if (output := given["output"]) is not None:
-        if output.lower().endswith(".npy"):
+        if not output.lower().endswith(".npz"):
             raise AutotuneError(f"-o {output!r} will hold several named arrays: end its name with .npz")
         check_writable(output, "outputs file")
         read = (given[name] for name in ("model", "weights", "plan", "labels", "truth"))

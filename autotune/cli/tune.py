@@ -9,7 +9,7 @@ import click
 
 from autotune.cli import options
 from autotune.errors import AutotuneError, NewerFormatError, warn
-from autotune.files import check_apart, check_writable, names_descriptor
+from autotune.files import check_apart, check_writable, names_descriptor, read_bytes
 from autotune.graph.networks import NAMES
 from autotune.plan import Plan
 from autotune.plans import folder
@@ -69,7 +69,7 @@ def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | No
     from autotune import folders
 
     output = f"{Path(given['model']).stem}.plan.json" if output is None else output
-    if folder.is_folder(output):
+    if home := folder.is_folder(output) and output:
         output = str(_place_in(output, given["model"], given["cpus"]))
     check_writable(output, "plan")
     read = given["model"], given["db"] or folders.default_database(), given["weights"], given["cost_model"]
@@ -81,7 +81,10 @@ def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | No
     from autotune.tuning.api import Request, run
 
     outcome = run(
-        Request(input_shapes=sizes, algorithms=names, existing=_existing(output), progress=True, **given), started
+        Request(
+            input_shapes=sizes, algorithms=names, existing=_existing(output) or home or None, progress=True, **given
+        ),
+        started,
     )
     outcome.plan.save(output)
     click.echo(layer_table(outcome.plan, format))
@@ -106,5 +109,7 @@ def _existing(path: str) -> Plan | None:
     except NewerFormatError:
         raise
     except AutotuneError as error:
+        if b'"pinned"' in read_bytes(path, "plan").replace(b"\0", b""):
+            raise AutotuneError(f"{error}. It has pins, so it is not replaced: correct it, or delete it") from None
         warn(f"what is at the output path will be replaced, with no race against it: {error}")
         return None

@@ -51,7 +51,10 @@ class Program:
         self.native_calls = sum(isinstance(stage, Stretch) for stage, _ in self._stages)
 
     def run(self, feed: Mapping[str, Any], team: Team, times_ms: Array | None = None) -> dict[str, Any]:
-        """The outputs, which are the caller's own. Each part's time is added to `times_ms`, if that is given."""
+        """The outputs, which are the caller's own. Each part's time is added to `times_ms`, if that is given.
+
+        If it has a place after the parts', that gets the time of entering native code and waiting for threads to leave.
+        """
         values: host.Values = {slot: feed[name] for name, slot in self._inputs.items()}
         for stage, parts in self._stages:
             start = time.perf_counter()
@@ -61,8 +64,9 @@ class Program:
             else:
                 stage(values)
             if times_ms is not None:
-                spent = stage.times_ms() if isinstance(stage, Stretch) else (time.perf_counter() - start) * 1e3
-                np.add.at(times_ms, parts, spent)
+                whole = (time.perf_counter() - start) * 1e3
+                np.add.at(times_ms, parts, spent := stage.times_ms() if isinstance(stage, Stretch) else whole)
+                times_ms[len(self.parts) :] += whole - np.sum(spent)
         return {name: self._result(value, values) for name, value in self._outputs.items()}
 
     def trace(self, feed: Mapping[str, Any], team: Team) -> list[Activity]:

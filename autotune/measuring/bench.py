@@ -109,7 +109,8 @@ def _compared(
     threads, outputs = deployment.threads, [port.name for port in deployment.model.outputs]
     deployment.choices(deployment.model.shapes_of(feed))  # what does not fit is reported here, not in a child's log
     with tempfile.TemporaryDirectory() as folder, pinned(deployment.cpus):
-        plan = os.path.join(folder, "plan.json") if deployment.plan else None
+        is_ours = deployment.plan and not deployment.machine.cpu_differences(deployment.plan.machine)
+        plan = os.path.join(folder, "plan.json") if is_ours else None
         if plan and deployment.plan:
             deployment.plan.save(plan)
         entrants = {OURS: Entrant(OURS, plan)} | {name: Entrant(name) for name in peers}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from os import PathLike
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
 from autotune.errors import AutotuneError
 from autotune.feeds import Feed
-from autotune.files import StrPath, check_writable, write_atomically
+from autotune.files import StrPath, check_apart, check_writable, write_atomically
 from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.cache import CodeCache
@@ -30,6 +31,7 @@ from autotune.report.tables import Row, rounded
 
 _TRACED_RUNS = 3
 _SIZE_POWERS = 18, 27  # of the bytes that a bandwidth is measured on
+_OVERHEAD = Part("(calls and waits)", "Overhead", "native", None)
 COLUMNS = (
     *("layer", "op_type", "shape", "algorithm", "count", "threads", "time_ms", "share_percent", "mflop", "mb"),
     *("gflops", "peak_percent", "gb_per_s", "bound", "limit_percent"),
@@ -79,6 +81,10 @@ def profile(
     """
     if by not in ("layer", "op"):
         raise AutotuneError(f"a profile is by 'layer' or by 'op', not by {by!r}")
+    if trace is not None:
+        check_apart(
+            trace, "trace", [each for each in (model, plan, inputs, weights) if isinstance(each, str | PathLike)]
+        )
     length, deployment = checked_length(DEFAULT_WARMUP, runs, duration), Deployment(model, plan, threads, weights, cpus)
     found = measure(deployment, deployment.feeds(inputs, batch_size, input_shape)[0], length, trace)
     return found.layers if by == "layer" else found.op_types
@@ -92,7 +98,8 @@ def measure(deployment: Deployment, feed: Feed, length: Length, trace: StrPath |
         program = Program(deployment.blueprint(deployment.model.shapes_of(feed)), cache, PackedWeights())
         threads = min(program.threads, deployment.machine.cores)
         peak = limits.peak_gflops(threads, team, cache)
-        parts_ms, plain_ms = _alternate(functools.partial(program.run, feed, team), len(program.parts), length)
+        parts = [*program.parts, _OVERHEAD]
+        parts_ms, plain_ms = _alternate(functools.partial(program.run, feed, team), len(parts), length)
         if trace is not None:
             runs = [program.trace(feed, team) for _ in range(_TRACED_RUNS + 1)][1:]
             write_atomically(trace, chrome_trace(deployment.model.label, program.parts, runs).encode(), "trace")
@@ -102,7 +109,7 @@ def measure(deployment: Deployment, feed: Feed, length: Length, trace: StrPath |
         def bandwidth(size: int) -> float:
             return read(int(np.clip(size.bit_length() - 1, *_SIZE_POWERS)))
 
-        costs = _costs(program.parts, _typical(parts_ms), deployment.target.lanes, peak, bandwidth)
+        costs = _costs(parts, _typical(parts_ms), deployment.target.lanes, peak, bandwidth)
     total, kinds = sum(cost.time_ms for cost in costs), dict[str, list[_Cost]]()
     for cost in costs:
         kinds.setdefault(cost.part.op_type, []).append(cost)

@@ -24,8 +24,9 @@ from autotune.report.tables import Row, rounded
 
 @dataclass(frozen=True)
 class Check:
+    size: str
     layers: list[Row]
-    outputs: dict[str, float]
+    outputs: list[Row]
 
 
 def check(deployment: Deployment, feeds: Sequence[Mapping[str, Any]]) -> Check:
@@ -60,7 +61,11 @@ def check(deployment: Deployment, feeds: Sequence[Mapping[str, Any]]) -> Check:
         }
         for ref, op in ops.items()
     ]
-    return Check(rows, {name: distance.error for name, distance in outputs.items()})
+    ends = [
+        {"layer": name, "shape": None, "algorithm": "output", "own_error": None, "error": rounded(distance.error)}
+        for name, distance in outputs.items()
+    ]
+    return Check(", ".join("x".join(map(str, shape)) for shape in graph.shapes.values()), rows, ends)
 
 
 class _Watch:

@@ -1,5 +1,6 @@
 """A folder with a plan for each kind of machine, so that one image serves a mixed fleet."""
 
+import itertools
 import os
 import re
 from contextlib import suppress
@@ -25,12 +26,20 @@ def place_in(folder: StrPath, machine: Machine, model: str) -> Path:
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise AutotuneError(f"{describe(folder, _WHAT)} cannot be made ({cause}): choose another path") from None
-    for path in _files(folder):
-        with suppress(AutotuneError):
-            if (plan := Plan.load(path)).machine == machine and plan.model == model:
-                return path
+    for path, plan in (others := _readable(folder)).items():
+        if (plan.machine, plan.model) == (machine, model):
+            return path
     words = Path(model).stem[:100] or "model", f"{machine.microarchitecture}-{machine.isa}"[:50], machine.fingerprint
-    return Path(folder, ".".join(re.sub(r"[^A-Za-z0-9_-]", "_", word) for word in words) + ".plan.json")
+    stem = ".".join(re.sub(r"[^A-Za-z0-9_-]", "_", word) for word in words)
+    paths = (Path(folder, f"{stem}{f'-{number}' * (number > 1)}.plan.json") for number in itertools.count(1))
+    return next(path for path in paths if path not in others)
+
+
+def earlier_in(folder: StrPath, machine: Machine, model: str) -> Plan | None:
+    """The plan that tuning into the folder starts from: this model's, from the most like machine."""
+    plans = _readable(folder).values() if os.path.isdir(folder) else ()
+    ours = (plan for plan in plans if plan.model == model and not machine.cpu_differences(plan.machine))
+    return min(ours, key=lambda plan: _distance(plan, machine), default=None)
 
 
 def found_in(folder: StrPath, machine: Machine, model: str | None = None) -> Path | None:
@@ -67,6 +76,14 @@ def _distance(plan: Plan, machine: Machine) -> tuple[object, ...]:
     theirs = plan.machine
     threads = plan.threads > machine.cores, abs(plan.threads - machine.cores)
     return theirs != machine, theirs.core_type != machine.core_type, *threads, theirs.l2_kb != machine.l2_kb
+
+
+def _readable(folder: StrPath) -> dict[Path, Plan]:
+    plans = {}
+    for path in _files(folder):
+        with suppress(AutotuneError):
+            plans[path] = Plan.load(path)
+    return plans
 
 
 def _plans(folder: StrPath) -> dict[Path, Plan]:

@@ -8,13 +8,13 @@ from autotune import folders
 from autotune.errors import AutotuneError
 from autotune.files import StrPath
 from autotune.learning.samples import is_current
-from autotune.plan import Plan
+from autotune.plan import Plan, sections
 from autotune.problem import Problem, Trial
 from autotune.store import read
 
 
 def places_of(plan: Plan, layer: str) -> list[int]:
-    """By name, by shape, or by the number that `plan show` gives it."""
+    """By name, by shape, or by the number that `plan show` gives it, which stands for that layer at every size."""
     named = [place for place, entry in enumerate(plan.layers) if entry.name == layer]
     named = named or [place for place, entry in enumerate(plan.layers) if str(entry.shape) == " ".join(layer.split())]
     if (
@@ -22,7 +22,8 @@ def places_of(plan: Plan, layer: str) -> list[int]:
         and re.fullmatch("#?[0-9]{1,9}", layer)
         and 1 <= (number := int(layer.lstrip("#"))) <= len(plan.layers)
     ):
-        return [number - 1]
+        count, name = len(sections(plan)[0][1]), plan.layers[number - 1].name
+        return [n for n in range((number - 1) % count, len(plan.layers), count) if plan.layers[n].name == name]
     if not named:
         names = list(dict.fromkeys(entry.name for entry in plan.layers))
         near = [name for name in names if layer in name][:3] or difflib.get_close_matches(layer[:200], names)

@@ -10,6 +10,7 @@ from autotune.kernels.registry import schedule
 from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer
 from autotune.predict.defaults import default_config, fuses_by_default
+from autotune.predict.pins import pins_of
 from autotune.problem import Config, ConvShape, Lineup, Problem, Unit, units
 
 _Note = tuple[str, str]  # what is the matter with some layers, and the particulars of one
@@ -21,10 +22,11 @@ class Chooser:
         self._entries: dict[tuple[int, ...], list[PlanLayer]] | None = None
         self._groups: dict[int | None, list[PlanLayer]] = {}
         self._listed: Sequence[PlanLayer] = ()
+        self._plan: Plan | None = None
         if plan and (differences := machine.cpu_differences(plan.machine)):
             warn(f"the plan was made on another CPU ({'; '.join(differences)}): using defaults. Run tune-network here")
         elif plan:
-            self._entries, self._listed = {}, plan.layers
+            self._entries, self._listed, self._plan = {}, plan.layers, plan
             for entry in plan.layers:
                 self._entries.setdefault(_filter(entry.shape), []).append(entry)
                 if entry.group is not None:
@@ -56,7 +58,11 @@ class Chooser:
         if not entries or epilogues != [(entry.residual, entry.activation) for entry in entries]:
             return None
         lineup, notes = self._lineup(layers, chains)
-        return None if notes or any(entry.threads > self.threads for entry in entries) else (lineup, entries)
+        is_as_said = all(entries[index].config == config for unit, config in lineup.items() for index in unit)
+        return (lineup, entries) if is_as_said and not notes else None
+
+    def pins(self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit]) -> Lineup:
+        return pins_of(self._plan, layers, chains, self.threads, self._target)
 
     def _lineup(
         self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit]
@@ -65,10 +71,14 @@ class Chooser:
         entries: Sequence[PlanLayer | None] = self._tuned_as(layers)
         entries = entries or [self._nearest(name, problem) for name, problem in layers]
 
+        pins = self.pins(layers, chains)
+
         def group(chain: Unit) -> list[PlanLayer] | None:
             return self._group([layers[index][1] for index in chain], [entries[index] for index in chain])
 
         def is_fused(chain: Unit) -> bool:
+            if chain in pins or any((index,) in pins for index in chain):
+                return chain in pins
             if not any(entries[index] for index in chain):
                 return self.fuses([layers[index][1] for index in chain])
             return group(chain) is not None
@@ -81,7 +91,7 @@ class Chooser:
             lineup[unit], note = self._fit(Problem.joining([problem for _, problem in members]), found or [])
             if note and self._entries is not None:
                 notes.setdefault(note[0], []).extend(f"{name!r} {note[1]}" for name, _ in members)
-        return lineup, notes
+        return lineup | dict(pins), notes
 
     def _tuned_as(self, layers: Sequence[tuple[str, Problem]]) -> Sequence[PlanLayer]:
         """The entries of the size that has just these layers. Sizes may share a layer and differ on fusing it."""
@@ -129,4 +139,4 @@ def _distance(name: str, problem: Problem, entry: PlanLayer) -> tuple[float, ...
     ratios = ours.pixels / theirs.pixels, ours.out_height * ours.out_width / (theirs.out_height * theirs.out_width)
     size = abs(math.log(ratios[0])) + 0.25 * abs(math.log(ratios[1]))
     epilogue = (entry.residual, entry.activation) != (problem.residual, problem.activation)
-    return ours != theirs, size, entry.name != name, epilogue
+    return entry.pinned and entry.name != name, ours != theirs, size, entry.name != name, epilogue

@@ -17,11 +17,12 @@ def pins_of(
     if plan is None or not any(layer.pinned for layer in plan.layers):
         return {}
     shapes = [problem.shape for _, problem in layers]
-    places = {key: place for place, key in enumerate(_keys((name, problem.shape) for name, problem in layers))}
+    ours = _keys(((name, problem.shape) for name, problem in layers), is_list := not plan.sizes)
+    places = {key: place for place, key in enumerate(ours)}
     listed = [entries for _, entries in sections(plan)]
     pins: dict[Unit, Config] = {}
-    for entries in [entries for entries in listed if [entry.shape for entry in entries] == shapes] or listed:
-        keys = _keys((entry.name, entry.shape) for entry in entries)
+    for entries in sorted(listed, key=lambda entries: [entry.shape for entry in entries] != shapes):
+        keys = _keys(((entry.name, entry.shape) for entry in entries), is_list)
         for _, theirs in grouped(entries):
             unit = tuple(places.get(keys[place], -1) for place in theirs)
             is_free = all(set(unit).isdisjoint(other) for other in pins)
@@ -35,12 +36,15 @@ def pins_of(
     return pins
 
 
-def _keys(layers: Iterable[tuple[str, ConvShape]]) -> list[Hashable]:
-    """Names need not be unique, so a layer is also known by how many of its kind came before."""
+def _keys(layers: Iterable[tuple[str, ConvShape]], is_list: bool) -> list[Hashable]:
+    """Names need not be unique, so a layer is also known by how many of its kind came before.
+
+    In a list of shapes, a name may be no more than a row's number.
+    """
     counts: Counter[Hashable] = Counter()
     keys: list[Hashable] = []
     for name, shape in layers:
-        kind = name, shape.in_channels, shape.out_channels, shape.groups
+        kind = shape if is_list else (name, shape.in_channels, shape.out_channels, shape.groups, shape.stride_height)
         counts[kind] += 1
         keys.append((kind, counts[kind]))
     return keys

@@ -75,7 +75,7 @@ def _csv_cell(value: _Cell) -> _Cell:
 
 
 def _json(columns: Sequence[str], rows: list[list[_Cell]]) -> str:
-    keys = _distinct(columns)
+    keys = distinct(columns)
     return json.dumps([dict(zip(keys, map(_json_cell, row), strict=True)) for row in rows], indent=2)
 
 
@@ -83,7 +83,7 @@ def _json_cell(value: _Cell) -> _Cell:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _distinct(columns: Sequence[str]) -> list[str]:
+def distinct(columns: Sequence[str]) -> list[str]:
     """A repeated name gets the first of `name_2`, `name_3`, ... that no other column has."""
     keys: list[str] = []
     for name in columns:

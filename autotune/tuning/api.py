@@ -145,7 +145,7 @@ def run(request: Request, started: float) -> Outcome:
         model, existing = chosen_model(request.cost_model), request.existing
         workload = _workload(request, space)
         if isinstance(existing, str | os.PathLike) and folder.is_folder(existing):
-            existing = folder.found_in(existing, machine, workload.label)
+            existing = folder.earlier_in(existing, machine, workload.label)
         existing = plan_from(existing, "existing")
         gauge = stack.enter_context(meters.gauge_for(request.meter, rails)) if budget else None
         if rails and not budget:

@@ -44,8 +44,11 @@ def existing_choices(plan: Plan | None, section: Section, setting: Setting) -> E
 def with_pins(plan: Plan | None, sections: Sequence[Section], space: Space) -> list[Section]:
     threads, target = space.thread_counts[-1], space.target
     found = [replace(each, pins=pins_of(plan, each.layers, each.chains, threads, target)) for each in sections]
-    kept = {section.layers[index][0] for section in found for unit in section.pins for index in unit}
-    if lost := [layer.name for layer in (plan.layers if plan else ()) if layer.pinned and layer.name not in kept]:
+    kept = [section.layers[index] for section in found for unit in section.pins for index in unit]
+    known = {name if plan and plan.sizes else problem.shape for name, problem in kept}
+    if lost := [
+        each.name for each in (plan.layers if plan else ()) if each.pinned and not known & {each.name, each.shape}
+    ]:
         warn(f"the pin on layer {lost[0]!r} is dropped: the model has no such layer, or it cannot run that way")
     return found
 
