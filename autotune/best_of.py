@@ -34,18 +34,22 @@ class BestOf:
         """For the size that was asked for last."""
         return self._latest is not None and not isinstance(self._sizes.get(self._latest), LiveRace)
 
-    def race(self, shapes: Shapes, team: Team) -> LiveRace | None:
-        """The one that serves this size, begun now if there is room for it."""
-        self._latest, self._calls = (key := _key(shapes)), self._calls + 1
-        if key not in self._sizes and self._make_room():
+    def knows(self, shapes: Shapes) -> bool:
+        return _key(shapes) in self._sizes
+
+    def begin(self, shapes: Shapes, team: Team) -> None:
+        """A race for a new size, if there is room for it."""
+        if self._make_room():
             deployment = self._deployment
-            hardware, cache = (
-                Hardware.of(deployment.machine, deployment.target),
-                CodeCache(deployment.target, self._cache_folder),
-            )
-            (graph, start), threads = deployment.choices(shapes), deployment.threads
+            hardware = Hardware.of(deployment.machine, deployment.target)
+            graph, start = deployment.choices(shapes)
             pins = deployment.chooser.pins(graph.problems, graph.chains)
-            self._sizes[key] = LiveRace(graph, start, pins, threads, hardware, cache, team)
+            cache = CodeCache(deployment.target, self._cache_folder)
+            self._sizes[_key(shapes)] = LiveRace(graph, start, pins, deployment.threads, hardware, cache, team)
+
+    def race(self, shapes: Shapes) -> LiveRace | None:
+        """The one that serves this call."""
+        self._latest, self._calls = (key := _key(shapes)), self._calls + 1
         if isinstance(found := self._sizes.get(key), LiveRace):
             self._last_calls[key] = self._calls
             return found
@@ -70,16 +74,13 @@ class BestOf:
             deployment.machine, layers, deployment.model.label, "time", deployment.threads, sizes, cpus=deployment.cpus
         )
 
-    def close(self) -> None:
-        """Free the programs, and keep what they have shown."""
-        self._sizes = {key: _standing(found) for key, found in self._sizes.items()}
-
     def _make_room(self) -> bool:
         """A race gives way if its size has never come, or has not come for long."""
         races = {key: found for key, found in self._sizes.items() if isinstance(found, LiveRace)}
         for key, race in races.items():
             if not race.runs or self._calls - self._last_calls[key] > _PATIENCE:
-                del self._sizes[key], self._last_calls[key]
+                del self._sizes[key]
+                self._last_calls.pop(key, None)
         return len(self._sizes) < _MOST_SIZES and len(races.keys() & self._sizes.keys()) < _MOST_RACES
 
 

@@ -13,6 +13,10 @@ class NewerFormatError(AutotuneError):
     """A file from a later release, which must be left as it is."""
 
 
+class TooLargeError(AutotuneError, MemoryError):
+    """It takes more memory than there is, or than a limit allows."""
+
+
 class AutotuneWarning(UserWarning):
     """The work goes on, but not quite as asked: for example, a plan does not fit the model."""
 

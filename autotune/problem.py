@@ -15,6 +15,7 @@ DEFAULT_BUDGET_SECONDS = 60
 ESTIMATED = "estimated"  # the source of every energy figure that no meter gave
 
 Activation = Literal["clamp", "transcendental"]
+Status = Literal["ok", "wrong_result", "compile_error", "crashed", "timed_out", "out_of_memory"]
 Params = Mapping[str, int | str]
 
 _N = r"([0-9]{1,10})"
@@ -243,7 +244,7 @@ class Trial:
     problem: Problem
     config: Config
     generator: int  # the version of the algorithm's code generator
-    status: Literal["ok", "wrong_result", "compile_error", "crashed", "timed_out", "out_of_memory"]
+    status: Status
     detail: str = ""
     time_ms: float | None = None  # the median of the samples
     spread: float | None = None  # their interquartile range over their median

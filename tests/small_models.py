@@ -56,7 +56,12 @@ def forced(plan, algorithm):
     return replace(plan, layers=tuple(layers))
 
 
+def programs(session):
+    """From the one used longest ago."""
+    return list(session._server.lanes[0].programs.values())
+
+
 def configs_in_use(session):
     """Of each convolution, in the program that the Session used last."""
-    program = next(reversed(session._programs.values()))
+    program = programs(session)[-1]
     return [part.config for part in program.parts if part.unit and part.config]

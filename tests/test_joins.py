@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from handmade import Net, assert_close, check, operations, oracle, steps
+from small_models import programs
 
 import autotune
 
@@ -23,7 +24,7 @@ def planned(net, outputs, algorithm, params=None, threads=2):
         session = autotune.Session(model, replace(plan, threads=threads))
     for feed in net.feed(), net.feed():
         assert_close(session.run(None, feed), oracle(model).run(None, feed))
-    [program] = session._programs.values()
+    [program] = programs(session)
     return [part for part in program.parts if part.kind == "native"]
 
 
@@ -118,7 +119,7 @@ def test_a_chain_fuses_as_far_as_nothing_else_reads_it(extra_output, lengths, mo
     plan = autotune.tune(net.model(*outputs), budget=0)
     monkeypatch.setattr("autotune.predict.choices.Chooser.fuses", lambda *_: False)
     assert [layer.group is not None for layer in plan.layers] == [not extra_output, True, True]
-    [program] = autotune.Session(net.model(*outputs), plan)._programs.values()
+    [program] = programs(autotune.Session(net.model(*outputs), plan))
     assert [len(unit) for unit in program.lineup] == lengths
 
 

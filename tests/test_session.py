@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from small_models import chain, configs_in_use, error, expected, forced, image
+from small_models import chain, configs_in_use, error, expected, forced, image, programs
 
 import autotune
 from autotune import AutotuneError, AutotuneWarning, Session
@@ -181,23 +181,23 @@ def test_an_untuned_size_borrows_from_the_nearest():
 
 
 def test_sizes_share_packed_weights_in_a_bounded_cache(monkeypatch):
-    monkeypatch.setattr("autotune.session._MOST_PROGRAMS", 2)
+    monkeypatch.setattr("autotune.serving._MOST_PROGRAMS", 2)
     model = chain(("batch", 8, "height", "width"), ((16, 1),))
     session = Session(model, threads=1)
 
     def program_for(*shape):
         check(session, model, image(*shape))
-        return next(reversed(session._programs.values()))
+        return programs(session)[-1]
 
     first = program_for(1, 8, 12, 12)
-    [packed] = session._weights._packed.values()
+    [packed] = session._server._weights._packed.values()
     second = program_for(2, 8, 12, 12)
     assert program_for(1, 8, 12, 12) is first
     program_for(1, 8, 24, 12)
-    assert len(session._programs) == 2
+    assert len(programs(session)) == 2
     assert program_for(1, 8, 12, 12) is first
     assert program_for(2, 8, 12, 12) is not second
-    assert [weights is packed for weights in session._weights._packed.values()] == [True]
+    assert [weights is packed for weights in session._server._weights._packed.values()] == [True]
 
 
 def test_arrays_of_any_stride_or_order():
@@ -260,7 +260,7 @@ threads = set(os.listdir("/proc/self/task"))
 [worker] = set(os.listdir("/proc/self/task")) - threads
 assert not {"optuna", "sklearn", "joblib", "sqlite3", "onnxruntime"} & set(sys.modules)
 
-with session._lock:  # as if another thread were in a run
+with session._server.lanes[0].lock:  # as if another thread were in a run
     child = os.fork()
     if not child:
         same = np.array_equal(session.run(None, feed)[0], y)

@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pytest
 from handmade import Net, assert_close, oracle
+from small_models import programs
 
 import autotune
 from autotune.engine import system
@@ -55,14 +56,14 @@ def test_sixty_four_threads_give_the_same_answers():
     with autotune.Session(model, threads=64) as session:
         for feed in net.feed(), net.feed():
             assert_close(session.run(None, feed), oracle(model).run(None, feed))
-        assert next(iter(session._programs.values())).threads > 32
+        assert programs(session)[0].threads > 32
 
 
 def test_denormals_are_flushed_in_every_thread_and_the_callers_state_is_put_back():
     net = Net()
     session = autotune.Session(net.model(net.Mul(net.input(1, 400_000), 1e30)), threads=3)
     tiny, libm = np.full((1, 400_000), 1e-40, np.float32), ctypes.CDLL("libm.so.6")
-    toward_zero = 0xC00 if session._target.is_x86 else 0xC00000
+    toward_zero = 0xC00 if session._server.deployment.target.is_x86 else 0xC00000
     assert libm.fesetround(toward_zero) == 0
     try:
         [result] = session.run(None, {"x0": tiny})

@@ -257,9 +257,9 @@ def test_a_wrong_candidate_is_stored_and_neither_timed_chosen_nor_tried_again(tu
         tune(algorithms="winograd")
 
 
-def test_an_algorithm_whose_favourite_fails_gets_another_try(tune, rows, monkeypatch):
-    faults, fault = ["it is wrong"], Fixture.fault
-    monkeypatch.setattr(Fixture, "fault", lambda *arguments: faults.pop() if faults else fault(*arguments))
+def test_an_algorithm_whose_favourite_fails_gets_another_try(tune, rows, monkeypatch, tmp_path):
+    fault, mark = Fixture.fault, tmp_path / "has failed"
+    monkeypatch.setattr(Fixture, "fault", lambda *given: fault(*given) if mark.exists() else mark.touch() or "wrong")
     tune(space=SPACE.replace("rows = 24", "rows = [24, 48]"), algorithms="im2col", budget=AMPLE)
     assert rows("status") == [("wrong_result",), ("ok",)]
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import mmap
+import os
 import platform
 import signal
 import sys
@@ -15,12 +16,13 @@ from pathlib import Path
 from autotune import sysfs
 from autotune.engine.affinity import allowed_cpus
 from autotune.engine.cores import clock, core_type
-from autotune.errors import AutotuneError
+from autotune.errors import TooLargeError
 from autotune.jit.target import Target
 from autotune.machine import Machine
 
 HAS_THREADS = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
+_PR_SET_PDEATHSIG = 1
 
 
 def usable_cores() -> int:
@@ -92,7 +94,7 @@ def zeroed_pages(size: int) -> tuple[mmap.mmap, int]:
         length = (math.ceil(size / HUGE_PAGE) + 1) * HUGE_PAGE if huge else max(size, 1)
         pages = mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError) as error:
-        raise AutotuneError(f"cannot get {size / 2**20:,.0f} MB of memory: use a smaller batch or image") from error
+        raise TooLargeError(f"cannot get {size / 2**20:,.0f} MB of memory: use a smaller batch or image") from error
     if not huge:
         return pages, 0
     with contextlib.suppress(OSError, AttributeError):
@@ -113,29 +115,41 @@ def post_semaphore(address: int) -> None:
     _libc().sem_post(ctypes.c_void_p(address))
 
 
-def start_thread(code: int, argument: int) -> int | None:
-    """A native thread that Python knows nothing of, and that takes no signals. None if the system refuses one."""
-    handle = ctypes.c_ulong()
+def start_thread(handle: ctypes.c_ulong, code: int, argument: int) -> None:
+    """A native thread that Python knows nothing of, and that takes no signals. `handle` stays 0 if none starts.
+
+    The caller holds the handle from before, since Ctrl-C can come between the thread's start and the return.
+    """
     faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+    mask, status = signal.pthread_sigmask(signal.SIG_BLOCK, ()), 0
     try:
-        failed = _libc().pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(code), ctypes.c_void_p(argument))
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
+        status = _libc().pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(code), ctypes.c_void_p(argument))
     finally:
+        if status:  # which leaves the handle undefined
+            handle.value = 0
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return None if failed else handle.value
+
+
+def die_with(parent: int) -> None:
+    """For a child process, even a stopped one. Linux goes by the thread that made it, which must outlive it."""
+    if sys.platform == "linux":
+        _libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def current_cpu() -> int:
     return int(_libc().sched_getcpu())
 
 
-def keep_off(cpu: int, handles: Sequence[int]) -> None:
+def keep_off(cpu: int, handles: Sequence[ctypes.c_ulong]) -> None:
     """Let the threads run wherever the caller may, except on `cpu` if there is any other."""
     cpus = allowed_cpus() - {cpu} or allowed_cpus()
     mask = sum(1 << number for number in cpus).to_bytes(8 * (max(cpus) // 64 + 1), "little")
     for handle in handles:
-        _libc().pthread_setaffinity_np(ctypes.c_ulong(handle), ctypes.c_size_t(len(mask)), mask)
+        _libc().pthread_setaffinity_np(handle, ctypes.c_size_t(len(mask)), mask)
 
 
-def join_thread(handle: int) -> None:
-    _libc().pthread_join(ctypes.c_ulong(handle), None)
+def join_thread(handle: ctypes.c_ulong) -> None:
+    _libc().pthread_join(handle, None)

@@ -18,6 +18,7 @@ from autotune.kernels.layout import Floats, Step, round_up, staggered
 from autotune.kernels.runner import Crew, Entry, Job, Leader, Span, Worker
 
 _LEADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+_ABANDONED: list[object] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,14 +89,15 @@ class Team:
         self._begin()
 
     def _begin(self) -> None:
-        self._process, self._size, self._cpu = os.getpid(), 1, -1
+        self._size, self._cpu = 1, -1
         self._crew = memory.words(Crew.WORDS)
         self._address = memory.address(self._crew)
-        self._workers: list[int] = []
+        self._workers: list[ctypes.c_ulong] = []
         if system.HAS_THREADS:
             system.init_semaphore(self._address)
-        self.close = weakref.finalize(self, _dismiss, self._process, self._crew, self._workers, self._library)
+        self.close = weakref.finalize(self, _dismiss, os.getpid(), self._crew, self._workers, self._library)
         self.close.atexit = False
+        self._process = os.getpid()
 
     def run(self, stretch: Stretch) -> None:
         if self._process != os.getpid():  # threads do not survive a fork
@@ -104,25 +106,31 @@ class Team:
             self._grow(stretch.threads)
         # Linux often wakes a thread on its waker's processor, and takes some 50 ms to part two that keep yielding.
         if stretch.threads > 1 and self._workers and (cpu := system.current_cpu()) != self._cpu:
-            system.keep_off(cpu, self._workers)
+            system.keep_off(cpu, list(filter(None, self._workers)))
             self._cpu = cpu
         self._lead(self._address, stretch.address)
 
     def _grow(self, size: int) -> None:
-        self._size, self._cpu = size, -1
-        while len(self._workers) + 1 < size:
-            handle = system.start_thread(self._library.address(Worker()), self._address) if system.HAS_THREADS else None
-            if handle is None:
-                warn(f"this system would not start {size} threads: running on {len(self._workers) + 1}")
-                return
-            self._workers.append(handle)
+        self._cpu, self._workers[:] = -1, filter(None, self._workers)
+        while system.HAS_THREADS and len(self._workers) + 1 < size and all(self._workers):
+            self._workers.append(ctypes.c_ulong())
+            system.start_thread(self._workers[-1], self._library.address(Worker()), self._address)
+        self._size = size
+        if (count := 1 + sum(map(bool, self._workers))) < size:
+            warn(f"this system would not start {size} threads: running on {count}")
 
 
-def _dismiss(process: int, crew: NDArray[np.int64], workers: list[int], code: Library) -> None:
+def _dismiss(process: int, crew: NDArray[np.int64], workers: list[ctypes.c_ulong], code: Library) -> None:
     """Holds `code` so that it outlives the threads that run it."""
-    if process == os.getpid():
+    if process != os.getpid():
+        return
+    try:
         crew[Crew.STOP] = 1
         for _ in workers:
             system.post_semaphore(memory.address(crew))
-        for handle in workers:
-            system.join_thread(handle)
+        while workers:
+            if handle := workers.pop():
+                system.join_thread(handle)
+    except BaseException:
+        _ABANDONED.append((crew, code))  # Ctrl-C came, and some thread may still be on its way out
+        raise

@@ -11,14 +11,16 @@ import llvmlite.binding as llvm
 from autotune.jit.function import Routine
 from autotune.jit.target import Target
 
-# Held around all use of LLVM and across a fork, so that a child never inherits LLVM in mid-call.
-LLVM_LOCK = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=LLVM_LOCK.acquire,
-        after_in_parent=LLVM_LOCK.release,
-        after_in_child=LLVM_LOCK._at_fork_reinit,  # type: ignore[attr-defined]
-    )
+
+def held_across_forks(lock: "threading.RLock") -> "threading.RLock":
+    """A fork waits for it, so that the child inherits nothing half done. Locks given later are taken first."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+# llvmlite's own, which it takes for each call. With a second one, a finalizer could take the two in the other order.
+LLVM_LOCK = held_across_forks(llvm.ffi.lib._lock._lock)
 
 
 def with_callees(routines: Iterable[Routine]) -> dict[str, Routine]:

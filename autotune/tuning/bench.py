@@ -2,14 +2,16 @@
 
 Before each sample, a copy rewrites the input, as the layer before would have. Weights come from the next
 place in a block as large as the whole network's, so they are as cold as they will be. Candidates take
-turns, and clear losers drop out early.
+turns, and clear losers drop out early. All that happens in a forked child, which a candidate is free to crash.
 """
 
 import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -23,8 +25,9 @@ from autotune.kernels.expression import X
 from autotune.kernels.layout import LINE, Step, round_up
 from autotune.kernels.registry import ALGORITHMS
 from autotune.predict.candidates import Candidate
-from autotune.problem import ESTIMATED, Problem, Reading, Trial
+from autotune.problem import ESTIMATED, Problem, Reading, Status, Trial
 from autotune.tuning.fixture import Fixture
+from autotune.tuning.isolation import Beat, Died, isolated, patience_for
 from autotune.tuning.power import Power
 from autotune.tuning.workers import Workers
 
@@ -39,11 +42,12 @@ _MOST_COLD_FLOATS = 2**26
 _MOST_FIXTURE_FLOATS = 2**27
 
 
-@dataclass
+@dataclass(eq=False)
 class Entrant:
     candidate: Candidate
     steps: list[Step]
     samples: list[float] = field(default_factory=list)
+    failure: tuple[Status, str] | None = None
 
     @property
     def kernels(self) -> list[Routine]:
@@ -81,33 +85,29 @@ class Bench:
         fixture, refill, entrants = self._fixture(problem), self._refill(problem), list(map(self._enter, everyone))
         compiled = [entrant for entrant in entrants if not self._workers.failure(entrant.kernels)]
         library = Library([refill.kernel, *(k for entrant in compiled for k in entrant.kernels)], self._workers.cache)
-        sound = []
-        # Equal packings go together, so that the weights are packed once for all of them.
-        for entrant in sorted(
-            entrants[: len(candidates)], key=lambda entrant: repr(entrant.candidate.schedule.packings)
-        ):
-            candidate = entrant.candidate
+        reference = entrants[-1] if known and entrants[-1] in compiled else None
+        for entrant in entrants[: len(candidates)]:
             if failure := self._workers.failure(entrant.kernels):
-                yield candidate, replace(_trial(candidate), status="compile_error", detail=failure)
-            elif fault := fixture.fault(candidate.schedule.packings, entrant.steps, threads, library, self._team):
-                yield candidate, replace(_trial(candidate), status="wrong_result", detail=fault)
-            else:
-                sound.append(entrant)
-        if not sound:
+                entrant.failure = "compile_error", failure
+        rivals = [entrant for entrant in compiled if entrant is not reference]
+        self._hold(fixture, refill, rivals, reference, library)
+        for entrant in (*entrants[: len(candidates)], *filter(None, [reference])):
+            if failed := entrant.failure:
+                yield entrant.candidate, replace(_trial(entrant.candidate), status=failed[0], detail=failed[1])
+        if not (sound := [entrant for entrant in rivals if not entrant.failure]):
             return
-        reference = entrants[-1] if known and any(entrant is entrants[-1] for entrant in compiled) else None
-        self._race(fixture, refill, sound, reference, library)
+        reference = reference if reference and not reference.failure else None
         yardstick = reference or max(sound, key=lambda entrant: (len(entrant.samples), -np.median(entrant.samples)))
         usual_ms = known[1].steady_time_ms if known and reference else float(np.median(yardstick.samples))
         for entrant in sound:
+            paired = [ours / theirs for ours, theirs in zip(entrant.samples, yardstick.samples, strict=False)]
             low, median, high = map(float, np.quantile(entrant.samples, (0.25, 0.5, 0.75)))
             trial = replace(
                 _trial(entrant.candidate),
                 time_ms=median,
                 spread=(high - low) / median,
                 samples=len(entrant.samples),
-                reference_ms=median
-                / float(np.median(np.divide(entrant.samples, yardstick.samples[: len(entrant.samples)]))),
+                reference_ms=median / statistics.median(paired),
                 reference_usual_ms=usual_ms,
                 energy_mj=median * self._power.estimate.watts(threads),
                 energy_source=ESTIMATED,
@@ -115,6 +115,52 @@ class Bench:
             if (gauge := self._power.gauge) and (finalists or not gauge.is_slow):
                 trial = trial.metered(self._read(gauge, fixture, entrant, library))
             yield entrant.candidate, trial
+
+    def _hold(
+        self, fixture: Fixture, refill: Step, rivals: list[Entrant], reference: Entrant | None, library: Library
+    ) -> None:
+        """Give each its samples or its failure. A death counts against one only if it dies again alone."""
+        try:
+            self._heat(fixture, refill, rivals, reference, library)
+        except Died:
+            for entrant in filter(None, [*rivals, reference]):
+                try:
+                    self._heat(fixture, refill, [entrant], None, library)
+                except Died as death:
+                    entrant.failure = death.status, death.detail
+            with suppress(Died):  # then the times that they took alone stand
+                survivors = [entrant for entrant in rivals if not entrant.failure]
+                self._heat(
+                    fixture, refill, survivors, reference if reference and not reference.failure else None, library
+                )
+
+    def _heat(
+        self, fixture: Fixture, refill: Step, rivals: list[Entrant], reference: Entrant | None, library: Library
+    ) -> None:
+        if not rivals:
+            return
+        everyone, threads = [*rivals, *filter(None, [reference])], rivals[0].candidate.config.threads
+        self._reserve(max(sum(p.floats + LINE for p in entrant.candidate.schedule.packings) for entrant in everyone))
+        fixture.prepare()
+        seed = int(self._random.integers(2**63))
+
+        def work(beat: Beat) -> Any:
+            fixture.renew()
+            # Equal packings go together, so that the weights are packed once for all of them.
+            faults: dict[Entrant, str | None] = dict.fromkeys(everyone)
+            for each in sorted(rivals, key=lambda entrant: repr(entrant.candidate.schedule.packings)):
+                faults[each] = fixture.fault(each.candidate.schedule.packings, each.steps, threads, library, self._team)
+                beat()
+            for each in everyone:
+                each.samples = []
+            if sound := [each for each in rivals if not faults[each]]:
+                self._race(fixture, refill, sound, reference, library, np.random.default_rng(seed), beat)
+            return self._cursor, [(faults[each], each.samples) for each in everyone]
+
+        patience_s = patience_for((len(everyone) + 1) * fixture.problem.flops, 4 * fixture.floats)
+        self._cursor, results = isolated(work, patience_s)
+        for entrant, (fault, samples) in zip(everyone, results, strict=True):
+            entrant.samples, entrant.failure = samples, ("wrong_result", fault) if fault else None
 
     def _read(self, gauge: Gauge, fixture: Fixture, entrant: Entrant, library: Library) -> Reading | None:
         """While the candidate runs back to back, on weights as cold as ever."""
@@ -127,17 +173,23 @@ class Bench:
         return gauge.read(lambda: self._team.run(stretch))
 
     def _race(
-        self, fixture: Fixture, refill: Step, entrants: list[Entrant], reference: Entrant | None, library: Library
+        self,
+        fixture: Fixture,
+        refill: Step,
+        entrants: list[Entrant],
+        reference: Entrant | None,
+        library: Library,
+        random: np.random.Generator,
+        beat: Beat,
     ) -> None:
         running = [*entrants, *([reference] if reference else [])]
         steps, threads = [step for entrant in running for step in entrant.steps], entrants[0].candidate.config.threads
         scratch, workspace = scratch_for(steps, threads), memory.zeros(max(step.workspace for step in steps))
         scratch[:], workspace[:] = 0, 0  # page faults are no part of a layer's time
-        self._reserve(max(sum(p.floats + LINE for p in entrant.candidate.schedule.packings) for entrant in running))
         refilling = Call(refill, np.array([fixture.source.address, fixture.original.address]), threads)
         start, count = time.perf_counter(), len(running)
         for done in range(1, _MOST_ROUNDS + 1):
-            order = [running[index] for index in self._random.permutation(len(running))]
+            order = [running[index] for index in random.permutation(len(running))]
             calls, spans = [], []
             # With several threads, an untimed first turn gives the workers time to wake.
             for entrant in [*order[-1:] * (threads > 1 or done == 1), *order]:
@@ -147,6 +199,7 @@ class Bench:
             stretch = Stretch(calls, library, scratch)
             stretch.keep_time(True)
             self._team.run(stretch)
+            beat()
             times = stretch.times_ms()
             for entrant, span in zip(order, spans[-len(order) :], strict=True):
                 entrant.samples.append(max(float(times[span].sum()), 1e-6))

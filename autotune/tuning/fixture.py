@@ -46,6 +46,13 @@ class Image(Guarded):
         self.pixels = self.padded[:, top : top + height, left : left + width, :channels]
         self.view = View(full[1] * full[2] * full[3], full[2] * full[3], full[3])
         self.address += 4 * (top * self.view.row + left * self.view.pixel)
+        self._geometry = shape, pads, spare
+
+    def move(self) -> None:
+        """To new memory, with its contents."""
+        old = self.data
+        Image.__init__(self, *self._geometry)
+        self.data[:] = old
 
 
 class Fixture:
@@ -103,6 +110,15 @@ class Fixture:
             if layer.epilogue.expr.is_costly:
                 values /= 1 + np.exp(-values)
         return values.astype(np.float32)
+
+    def prepare(self) -> None:
+        """Before a fork, so that what is costly to work out is kept."""
+        _ = self.expected, self.original
+
+    def renew(self) -> None:
+        """After a fork. Writing to the parent's pages would copy them one by one, and break up the huge ones."""
+        self.source.move()
+        self.target.move()
 
     def calls(self, steps: Sequence[Step], threads: int, weights: Sequence[int], workspace: int) -> list[Call]:
         """`weights` has the address of each convolution's."""

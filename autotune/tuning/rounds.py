@@ -111,6 +111,21 @@ class Rounds:
             if self._setting.power.gauge and not (row := self.searches[problem].appraise(config)).reading:
                 self._measure(_Spell(bench, deadline, tick), [[row.candidate]], finalists=True)
 
+    def add_failure(self, trial: Trial) -> None:
+        """From somewhere else than the bench."""
+        search = self.searches.get(trial.problem)
+        candidate = Candidate.settle(trial.problem, trial.config, self._setting.space.target)
+        if search and candidate and candidate.schedule not in search.record.faulty:
+            self._keep(candidate, trial)
+
+    def _keep(self, candidate: Candidate, trial: Trial) -> None:
+        self._store.add(self._setting.hardware.machine, trial)
+        self.searches[trial.problem].add(candidate, trial)
+        self.measured += 1
+        self.failed += trial.status != "ok"
+        self._best_ms.pop(trial.problem, None)
+        self._gains.pop(trial.problem, None)
+
     def _check_pins(self, spell: _Spell) -> None:
         target = self._setting.space.target
         pins = (Candidate.settle(contest.joined, contest.pin, target) for contest in self._contests if contest.pin)
@@ -217,12 +232,7 @@ class Rounds:
                     return
                 heat = [candidate for candidate in turn if candidate.config.threads == threads]
                 for candidate, trial in spell.bench.measure(heat, search.record.reference(threads), finalists):
-                    self._store.add(self._setting.hardware.machine, trial)
-                    search.add(candidate, trial)
-                    self.measured += 1
-                    self.failed += trial.status != "ok"
-                    self._best_ms.pop(search.problem, None)
-                    self._gains.pop(search.problem, None)
+                    self._keep(candidate, trial)
                     if finalists:  # each may have taken seconds
                         spell.tick()
                         if spell.is_over:

@@ -10,19 +10,34 @@ from numpy.typing import NDArray
 
 from autotune.engine.blueprint import Blueprint
 from autotune.engine.program import Program
+from autotune.engine.scheduling import Convolution
 from autotune.engine.team import Team
 from autotune.engine.weights import PackedWeights
+from autotune.errors import AutotuneError
 from autotune.feeds import made_up
 from autotune.graph.ops import Graph
-from autotune.problem import Lineup, Reading
+from autotune.kernels.registry import ALGORITHMS
+from autotune.problem import Lineup, Reading, Trial
+from autotune.tuning.isolation import Beat, Died, isolated, patience_for
 from autotune.tuning.setting import Setting
 from autotune.tuning.timing import Timing
 from autotune.tuning.workers import Workers
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 100
 _MOST_READINGS = 15
+_NUMPY_SECONDS = 60  # of patience, for operators whose work is not known
 _GRACE_SECONDS = 2  # that a first reading may overrun a deadline by
 _QUICK_SECONDS = 0.015  # a quicker network's data would have stayed in cache, so each timed run follows an untimed one
+
+
+class CandidateError(AutotuneError):
+    """One layer's choice crashed or hung inside the network."""
+
+    def __init__(self, op: Convolution, death: Died) -> None:
+        config = op.config
+        super().__init__(f"{config.algorithm} with {config.params} fails in layer {op.name!r}, as {death}")
+        version = ALGORITHMS[config.algorithm].version
+        self.trial = Trial(op.problem, config, version, death.status, f"inside a network, {death}")
 
 
 class Track:
@@ -40,13 +55,45 @@ class Track:
         for program in self._programs:
             if program.lineup == lineup:
                 return program
-        blueprint = Blueprint(
-            self._graph, lineup, self.thread_counts[-1], self._workers.cache.target, self._saves_energy
-        )
+        blueprint = self._blueprint(lineup)
         self._workers.compile(step.kernel for step in blueprint.steps)
-        self._programs.append(program := Program(blueprint, self._workers.cache, self._weights))
+        program = Program(blueprint, self._workers.cache, self._weights)
+        try:
+            self._rehearse(program)
+        except Died:
+            self._find_the_fault(lineup)
         program.run(self._feed, self._team)
+        self._programs.append(program)
         return program
+
+    def _blueprint(self, lineup: Lineup, borrows: bool = True) -> Blueprint:
+        target = self._workers.cache.target
+        return Blueprint(self._graph, lineup, self.thread_counts[-1], target, self._saves_energy, borrows)
+
+    def _rehearse(self, program: Program, beats: list[Beat] | None = None) -> None:
+        """In a child. Among its neighbours, a candidate's code is not quite what was checked alone."""
+
+        def work(beat: Beat) -> None:
+            if beats is not None:
+                beats.append(beat)
+            program.run(self._feed, self._team)
+
+        sizes = (part.tensor_bytes or 0 for part in program.parts)
+        patience_s = patience_for(sum(part.flops or 0 for part in program.parts), sum(sizes))
+        isolated(work, patience_s + _NUMPY_SECONDS * any(part.kind == "numpy" for part in program.parts))
+
+    def _find_the_fault(self, lineup: Lineup) -> None:
+        """By counting the operations that finish. If they all do this time, there is none."""
+        blueprint, beats = self._blueprint(lineup, borrows=False), list[Beat]()
+        writers = [op for op in blueprint.placement.ops if op.targets]
+        watches = {op.targets[0]: lambda *_: beats[0]() for op in writers}
+        try:
+            self._rehearse(Program(blueprint, self._workers.cache, self._weights, watches), beats)
+        except Died as death:
+            op = writers[death.beats] if death.beats < len(writers) else None
+            if isinstance(op, Convolution) and op.unit and death.status != "out_of_memory":
+                raise CandidateError(op, death) from None
+            raise AutotuneError(f"the network fails{f' at or before {op.name!r}' if op else ''}: {death}") from None
 
     def keep(self, lineups: Sequence[Lineup]) -> None:
         """Free all the other programs."""
@@ -63,7 +110,7 @@ class Track:
         """Equal line-ups run as one: between them, any gain would be noise."""
         programs = list(dict.fromkeys(map(self.build, lineups)))
         rounds: list[list[NDArray[np.float64]]] = []
-        start, warm = time.perf_counter(), False
+        start, warm = time.perf_counter(), len(programs) > 1  # since a fork, each page faults at its first write
         while len(rounds) < _MOST_ROUNDS:
             times = [np.zeros(len(program.parts)) for program in programs]
             for index in self._random.permutation(len(programs)):

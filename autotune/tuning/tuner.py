@@ -1,10 +1,12 @@
 """One tuning run, from a workload to a plan."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import TypeVar
 
 from autotune import folders
 from autotune.engine import limits
@@ -14,6 +16,7 @@ from autotune.jit.cache import CodeCache
 from autotune.plan import Plan
 from autotune.predict.choices import Chooser
 from autotune.predict.hardware import Hardware
+from autotune.problem import Trial
 from autotune.store import Store
 from autotune.tuning.bench import Bench
 from autotune.tuning.existing import existing_choices, with_pins
@@ -24,13 +27,15 @@ from autotune.tuning.rounds import Rounds
 from autotune.tuning.selection import FINALISTS, Selection
 from autotune.tuning.setting import Setting
 from autotune.tuning.timing import Timing
-from autotune.tuning.track import Track
+from autotune.tuning.track import CandidateError, Track
 from autotune.tuning.workers import Workers
 from autotune.tuning.workload import Section, Workload
 
 # The most of the budget for each.
 _FINALS_SHARE = 0.4
 _LAST_READINGS_SHARE = 0.1  # for the choices that the finals took from outside the metered finalists
+_MOST_FAILURES = 20
+_T = TypeVar("_T")
 
 
 class Tuner:
@@ -123,7 +128,8 @@ class Tuner:
                 until = now + min((racing_until - now) / (len(tracks) - index), 2 * wanted + 1)
                 limit_ms = setting.max_latency_ms or math.inf
                 finals = Finals(self._sections[index], track, selection, lambda: tick("timing the network"), limit_ms)
-                proofs[index] = finals.prove(default, existing.lineup if existing else None, until)
+                prove = functools.partial(finals.prove, default, existing.lineup if existing else None, until)
+                proofs[index] = self._despite_failures(prove)
                 track.keep([])
         decisions = self._decisions(proofs, selection)
         chosen = [(each.section.problem(unit), config) for each in decisions for unit, config in each.lineup.items()]
@@ -132,11 +138,29 @@ class Tuner:
 
     def _first_run(self, track: Track, section: Section) -> Timing | None:
         chooser = Chooser(None, self._threads, self._setting.space.target, self._machine)
+        default = [chooser.choose(section.layers, section.chains)]
+
+        def race() -> Timing:
+            return track.race([default.pop() if default else self._selection().lineup(section, 0)], 0, lambda: None)[0]
+
         try:
-            return track.race([chooser.choose(section.layers, section.chains)], 0, lambda: None)[0]
+            return self._despite_failures(race)
         except AutotuneError as error:
             warn(f"the network does not run on made-up inputs, so its layers are only timed alone: {error}")
             return None
+
+    def _despite_failures(self, action: Callable[[], _T]) -> _T:
+        """A candidate that fails inside the network is stored as a failure, so the next try does without it."""
+        failed: set[Trial] = set()
+        while True:
+            try:
+                return action()
+            except CandidateError as error:
+                if error.trial in failed or len(failed) == _MOST_FAILURES:
+                    raise
+                warn(f"{error}: it is left out")
+                failed.add(error.trial)
+                self._rounds.add_failure(error.trial)
 
     def _decisions(self, proofs: Sequence[Proof | None], selection: Selection) -> list[Decision]:
         return [

@@ -1,0 +1,148 @@
+"""What a Session runs its calls on: a lane for each call in flight, and the packed weights that all of them share."""
+
+import itertools
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from autotune import folders
+from autotune.deployment import Deployment
+from autotune.engine import system
+from autotune.engine.affinity import pinned
+from autotune.engine.program import Program
+from autotune.engine.team import Team
+from autotune.engine.weights import PackedWeights
+from autotune.errors import AutotuneError
+from autotune.graph.values import Shape
+from autotune.jit.cache import CodeCache
+from autotune.jit.compiler import held_across_forks
+from autotune.plan import Plan
+
+if TYPE_CHECKING:
+    from autotune.best_of import BestOf
+
+Shapes = Mapping[str, Shape | None]
+
+_MOST_PROGRAMS = 8
+# Taken after a lane's. A child that is forked in mid-build would inherit locks of Python's own, held for ever.
+_BUILDING = held_across_forks(threading.RLock())
+_LANES: "weakref.WeakSet[_Lane]" = weakref.WeakSet()
+
+
+def closed() -> AutotuneError:
+    return AutotuneError("this Session is closed: make a new one")
+
+
+class _Lane:
+    """Threads, and a program for each input size. It has none until it is first used."""
+
+    def __init__(self) -> None:
+        self.team: Team | None = None
+        self.programs: OrderedDict[tuple[tuple[str, Shape | None], ...], Program] = OrderedDict()
+        self.vacate()
+        _LANES.add(self)
+
+    def vacate(self) -> None:
+        # Reentrant, since a signal handler may close the Session in the middle of its own thread's run.
+        self.lock, self.is_busy = threading.RLock(), False
+
+
+class Server:
+    """It has as many lanes as the cores have room for, so that calls in flight never compete for one."""
+
+    def __init__(self, deployment: Deployment, best_of: bool = False) -> None:
+        self.deployment, self._weights, self._cache_folder = deployment, PackedWeights(), folders.code_cache()
+        self._best_of: BestOf | None = None
+        if best_of:
+            self._best_of = import_module("autotune.best_of").BestOf(deployment, self._cache_folder)
+        with pinned(deployment.cpus):
+            room = 1 if best_of else max(1, system.default_threads() // deployment.threads)
+        self.lanes, self._turns, self._is_closed = [_Lane() for _ in range(room)], itertools.count(), False
+
+    @property
+    def plan(self) -> Plan | None:
+        if not self._best_of:
+            return self.deployment.plan
+        with self.lanes[0].lock:
+            return self._best_of.plan()
+
+    @property
+    def is_settled(self) -> bool:
+        return not self._best_of or self._best_of.is_settled
+
+    def run(self, shapes: Shapes, feed: Mapping[str, Any] | None) -> dict[str, Any]:
+        """With no feed, it only gets ready for these shapes."""
+        # Only `with` takes a lock so that Ctrl-C cannot leave it held. So a lane is chosen first, by a mere look.
+        lane = next((lane for lane in self.lanes if not lane.is_busy), None)
+        lane = lane or self.lanes[next(self._turns) % len(self.lanes)]
+        with lane.lock:
+            if self._is_closed:
+                raise closed()
+            if lane.is_busy:
+                raise AutotuneError("a Session cannot run from a signal handler that interrupted its own run")
+            try:
+                lane.is_busy = True
+                with pinned(self.deployment.cpus):
+                    return self._run(lane, shapes, feed)
+            finally:
+                lane.is_busy = False
+
+    def close(self) -> None:
+        """It waits for other threads' runs. One that this very thread is in frees its lane when it drops the Server."""
+        self._is_closed = True
+        for lane in self.lanes:
+            with lane.lock:
+                if not lane.is_busy:
+                    team, lane.team = lane.team, None
+                    lane.programs.clear()
+                    if team:
+                        team.close()
+
+    def _run(self, lane: _Lane, shapes: Shapes, feed: Mapping[str, Any] | None) -> dict[str, Any]:
+        if lane.team is None:
+            with _BUILDING:
+                lane.team = Team(self._cache())
+        race = None
+        if best_of := self._best_of:
+            if not best_of.knows(shapes):
+                with _BUILDING:
+                    best_of.begin(shapes, lane.team)
+            race = best_of.race(shapes)
+        runner = race or self._program(lane, shapes)
+        outputs = {} if feed is None else runner.run(feed, lane.team)
+        if best_of and race and race.is_over:
+            with _BUILDING:
+                lane.programs.pop(tuple(shapes.items()), None)  # from before there was room for its race
+                best_of.settle(shapes)
+            del race, runner  # the losers' weights go before the winners' are packed
+            self._program(lane, shapes)
+        return outputs
+
+    def _program(self, lane: _Lane, shapes: Shapes) -> Program:
+        if (key := tuple(shapes.items())) not in lane.programs:
+            with _BUILDING:
+                twin = next(filter(None, (other.programs.get(key) for other in self.lanes)), None)
+                lineup = twin.lineup if twin else self._best_of.winners(shapes) if self._best_of else None
+                lane.programs[key] = Program(self.deployment.blueprint(shapes, lineup), self._cache(), self._weights)
+            while len(lane.programs) > _MOST_PROGRAMS:
+                lane.programs.popitem(last=False)
+        lane.programs.move_to_end(key)
+        return lane.programs[key]
+
+    def _cache(self) -> CodeCache:
+        """A new one each time, since it keeps all the object code that has passed through it."""
+        return CodeCache(self.deployment.target, self._cache_folder)
+
+
+def _vacate_lanes() -> None:
+    """The threads that were in them did not come through the fork."""
+    for lane in _LANES:
+        lane.vacate()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_vacate_lanes)

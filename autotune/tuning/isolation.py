@@ -1,0 +1,119 @@
+"""Running code that has not run before in a forked child, where a crash, a hang or a stray write costs nothing.
+
+A fork has all that the parent has built, so nothing is sent to it. Only its result comes back, as JSON.
+"""
+
+import faulthandler
+import gc
+import json
+import mmap
+import os
+import resource
+import select
+import signal
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from autotune.engine import system
+from autotune.errors import AutotuneError, warn
+from autotune.problem import Status
+
+Beat = Callable[[], None]
+
+LEAST_PATIENCE_S = 4.0
+_SLOWEST_FLOPS = 2e8  # a second: a hundredth of a small board's peak
+_LOOKS = 4  # at a silent child, within its patience. Each wakes the parent, beside a timing
+
+
+class Died(Exception):
+    def __init__(self, status: Status, detail: str, beats: int) -> None:
+        super().__init__(detail)
+        self.status, self.detail, self.beats = status, detail, beats
+
+
+def patience_for(flops: int, size_bytes: int = 0) -> float:
+    return LEAST_PATIENCE_S + (flops + 10 * size_bytes) / _SLOWEST_FLOPS
+
+
+def isolated(work: Callable[[Beat], Any], patience_s: float) -> Any:
+    """What `work` gives. It is stopped if `patience_s` pass with no call of the function that it is given."""
+    parent, (reader, writer) = os.getpid(), os.pipe()
+    with open(reader, "rb", buffering=0) as pipe, mmap.mmap(-1, 8) as pulse:
+        try:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
+                child = os.fork()
+        except OSError as error:
+            os.close(writer)
+            warn(f"this system would not fork ({error.strerror}), so a candidate that crashes would end the tuning")
+            return work(lambda: None)
+        if not child:
+            _serve(work, parent, writer, pulse)
+        try:
+            os.close(writer)
+            data = _listen(pipe.fileno(), pulse, patience_s)
+        finally:
+            ending = _end(child)
+        beats = int.from_bytes(pulse[:])
+    if data is None:
+        raise Died("timed_out", f"it was still running after {patience_s:.3g} s", beats)
+    answer: dict[str, Any] = json.loads(data) if data.endswith(b"\n") else {"death": ["crashed", ending]}
+    if "refusal" in answer:
+        raise AutotuneError(answer["refusal"])
+    if "death" in answer:
+        raise Died(answer["death"][0], answer["death"][1], beats)
+    return answer["result"]
+
+
+def _listen(reader: int, pulse: mmap.mmap, patience_s: float) -> bytes | None:
+    """None if the child hangs. Silence is counted in looks, since the clock runs on while a job is suspended."""
+    poller, data, last, silent = select.poll(), bytearray(), pulse[:], 0
+    poller.register(reader)
+    while not data.endswith(b"\n"):
+        if poller.poll(1e3 * patience_s / _LOOKS):
+            if not (chunk := os.read(reader, 1 << 20)):
+                break
+            data += chunk
+            continue
+        last, silent = pulse[:], silent + 1 if pulse[:] == last else 0
+        if silent == _LOOKS:
+            return None
+    return bytes(data)
+
+
+def _end(child: int) -> str:
+    with suppress(ProcessLookupError, ChildProcessError):  # an application may reap children by itself
+        os.kill(child, signal.SIGKILL)
+        if (code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) < 0:
+            return f"its process ended with signal {-code} ({signal.strsignal(-code)})"
+    return "its process ended with no result"
+
+
+def _serve(work: Callable[[Beat], Any], parent: int, writer: int, pulse: mmap.mmap) -> NoReturn:
+    def beat() -> None:
+        pulse[:] = (int.from_bytes(pulse[:]) + 1).to_bytes(8)
+
+    try:
+        gc.freeze()  # the parent's garbage has finalizers that are the parent's to run
+        system.die_with(parent)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.set_wakeup_fd(-1)
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.closerange(3, writer)
+        os.closerange(writer + 1, max(os.sysconf("SC_OPEN_MAX"), 1024))
+        answer: dict[str, Any]
+        try:
+            answer = {"result": work(beat)}
+        except MemoryError as error:
+            answer = {"death": ["out_of_memory", str(error) or "it ran out of memory"]}
+        except AutotuneError as error:
+            answer = {"refusal": str(error)}
+        except Exception as error:
+            answer = {"death": ["crashed", f"{type(error).__name__}: {error}"]}
+        with open(writer, "w") as pipe:
+            print(json.dumps(answer), file=pipe)
+    finally:
+        os._exit(0)
