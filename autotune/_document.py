@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
+from autotune import bounds
 from autotune.errors import AutotuneError, NewerFormatError, printable
 
 _T = TypeVar("_T")
@@ -44,7 +45,8 @@ class _Object(dict[str, Any]):
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
-        self.repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+        counts = Counter(key for key, _ in pairs) if len(self) < len(pairs) else Counter()
+        self.repeated = [key for key, count in counts.items() if count > 1]
 
 
 class Fields:
@@ -127,10 +129,11 @@ class Fields:
         values = self.get(key, "an object in braces", lambda value: isinstance(value, dict))
         return Fields(values, f"{self.place}, {key}")
 
-    def records(self, key: str, noun: str) -> list["Fields"]:
+    def records(self, key: str, noun: str, most: int) -> list["Fields"]:
         """A list of objects, each known by its position from 1 and by its name if it has one."""
-        records = []
-        for position, values in enumerate(self.items(key, "objects", lambda _: True), 1):
+        records, listed = [], self.items(key, "objects", lambda _: True)
+        bounds.check_count(len(listed), most, self.place, f"{noun}s", "split it")
+        for position, values in enumerate(listed, 1):
             name = values.get("name") if isinstance(values, dict) else None
             label = f" ({shown(name)})" if name and isinstance(name, str) else ""
             records.append(Fields(values, f"{self.place}, {noun} {position}{label}"))

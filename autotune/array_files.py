@@ -1,5 +1,6 @@
 """NumPy's .npy and .npz files. Nothing is ever unpickled, and no header is believed before it is checked."""
 
+import lzma
 import math
 import os
 import tokenize
@@ -12,14 +13,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from autotune import bounds
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe
 from autotune.graph.storage import FileSource
 from autotune.graph.values import Array, Shape
 
-_MOST_BYTES = 2**34
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, tokenize.TokenError),
     *(EOFError, OSError, OverflowError, RuntimeError, SyntaxError, TypeError, ValueError),
 )
 
@@ -33,8 +34,10 @@ def read_arrays(path: StrPath, what: str) -> dict[str, Array]:
                 return {"": read_array(file, os.path.getsize(path), label)}
         if start.startswith(b"PK"):
             with zipfile.ZipFile(path) as archive:
-                if sum(info.file_size for info in archive.infolist()) > _MOST_BYTES:
-                    raise AutotuneError(f"{label} unpacks to over {_MOST_BYTES >> 30} GB: give fewer samples")
+                if sum(info.file_size for info in archive.infolist()) > bounds.MAX_ARRAY_FILE_BYTES:
+                    raise AutotuneError(
+                        f"{label} unpacks to over {bounds.MAX_ARRAY_FILE_BYTES >> 30} GB: give fewer samples"
+                    )
                 return {name.removesuffix(".npy"): read_member(archive, name, label) for name in archive.namelist()}
     raise AutotuneError(f"{label} is neither an .npy nor an .npz file: save it with numpy.save or numpy.savez")
 
@@ -48,8 +51,10 @@ def read_array(file: IO[bytes], size: int, label: str) -> Array:
     shape, dtype = header(file)
     if dtype.hasobject:
         raise AutotuneError(f"{label} holds pickled objects, which can run code and are never loaded: save numbers")
-    if math.prod(shape) * dtype.itemsize > min(size, _MOST_BYTES):
+    if math.prod(shape) * dtype.itemsize > min(size, bounds.MAX_ARRAY_FILE_BYTES):
         raise ValueError(f"it is too short for an array of shape {shape}")
+    bounds.check_shape(shape, f"an array in {label}")
+    bounds.check_memory(math.prod(shape) * dtype.itemsize, label)
     file.seek(0)
     return np.lib.format.read_array(file, allow_pickle=False)
 
@@ -65,6 +70,7 @@ def header(file: IO[bytes]) -> tuple[Shape, np.dtype[Any]]:
 def explaining_damage(label: str, *damage: type[Exception]) -> Iterator[None]:
     caught: tuple[type[Exception], ...] = *_DAMAGE, *damage
     try:
-        yield
+        with bounds.explaining_exhaustion(label):
+            yield
     except caught as error:
         raise AutotuneError(f"{label} is truncated or damaged ({error}): save or download it again") from None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autotune import bounds
 from autotune.array_files import read_arrays
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe
@@ -17,6 +18,7 @@ Feed = dict[str, Any]
 
 def made_up(inputs: Mapping[str, tuple[np.dtype[Any] | None, Shape | None]], random: np.random.Generator) -> Feed:
     """Normal noise for floats. Anything else may be an index or a size, and gets ones."""
+    bounds.check_memory(12 * sum(math.prod(shape or ()) for _, shape in inputs.values()), "a made-up input")
     return {
         name: random.standard_normal(shape).astype(dtype)
         if dtype is not None and dtype.kind == "f"

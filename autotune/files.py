@@ -7,16 +7,18 @@ import codecs
 import errno
 import os
 import re
+import select
 import stat
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from autotune.errors import AutotuneError
+from autotune import bounds
+from autotune.errors import AutotuneError, NewerFormatError
 
 StrPath = str | os.PathLike[str]
 
-_MAX_MB = 64
 _MAX_LINKS = 40
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -39,17 +41,37 @@ _BINARY = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 def read_bytes(path: StrPath, what: str) -> bytes:
     name = describe(path, what)
     try:
-        with open(path, "rb") as file:
-            data = file.read((_MAX_MB << 20) + 1)
+        # To open a pipe that has no writer would wait for ever.
+        with open(path, "rb", opener=lambda file, flags: os.open(file, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file:
+            mode = os.fstat(file.fileno()).st_mode
+            if stat.S_ISREG(mode):
+                data = file.read(bounds.MAX_FILE_BYTES + 1) or b""
+            elif stat.S_ISFIFO(mode) and names_descriptor(path):
+                data = _drained(file.fileno(), name)
+            else:
+                raise AutotuneError(f"{name} is a device or a pipe: give the path of a file")
     except FileNotFoundError:
         raise AutotuneError(f"{name} does not exist: check the path") from None
     except IsADirectoryError:
         raise AutotuneError(f"{name} is a folder: give the path of a file") from None
     except OSError as error:
         raise AutotuneError(f"{name} cannot be read ({error.strerror}): check the path and its permissions") from None
-    if len(data) > _MAX_MB << 20:
-        raise AutotuneError(f"{name} is larger than the limit of {_MAX_MB} MB: check that it is the right file")
+    if len(data) > (most := bounds.MAX_FILE_BYTES):
+        raise AutotuneError(f"{name} is larger than the limit of {most >> 20} MB: check that it is the right file")
     return data
+
+
+def _drained(pipe: int, name: str) -> bytes:
+    """For /dev/stdin, and a shell's <(...)."""
+    data, deadline, watch = bytearray(), time.monotonic() + bounds.MAX_PIPE_SECONDS, select.poll()
+    watch.register(pipe, select.POLLIN)
+    while len(data) <= bounds.MAX_FILE_BYTES:
+        if (left := deadline - time.monotonic()) <= 0 or not watch.poll(1000 * left):
+            raise AutotuneError(f"{name} is a pipe that did not end in {bounds.MAX_PIPE_SECONDS} s: save it to a file")
+        if not (more := os.read(pipe, 2**16)):
+            break
+        data += more
+    return bytes(data)
 
 
 def read_text(path: StrPath, what: str) -> str:
@@ -72,6 +94,18 @@ def check_writable(path: StrPath, what: str) -> None:
         elif _is_replaceable(_existing(path)):
             with _temporary_beside(Path(os.path.realpath(path))):
                 pass
+
+
+def check_not_newer(path: StrPath, what: str, read: Callable[[StrPath], object]) -> None:
+    """Raise if `read` finds a later release's file at `path`, which is about to be written."""
+    describe(path, what)
+    if os.path.isfile(path) and not names_descriptor(path):
+        try:
+            read(path)
+        except NewerFormatError as error:
+            raise NewerFormatError(f"{error}, or write to another path") from None
+        except AutotuneError:
+            return
 
 
 def check_apart(path: StrPath, what: str, inputs: Iterable[StrPath | None]) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Literal, get_args
 
-from autotune._document import Fields, dumps, is_integer
+from autotune import bounds
+from autotune._document import Fields, dumps, is_integer, shown
 from autotune.errors import AutotuneError
-from autotune.files import StrPath, describe, read_text, write_atomically
+from autotune.files import StrPath, check_not_newer, describe, read_text, write_atomically
 from autotune.machine import Machine
 from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params, Problem, Unit
 
@@ -83,6 +84,7 @@ class Plan:
 
         if folder.is_folder(path):
             path = folder.place_in(path, self.machine, self.model)
+        check_not_newer(path, "plan", Plan.load)
         text = plan_text(self)
         # A good file must never give way to one that does not load.
         parse_plan(text, f"{describe(path, 'plan')} was not saved")
@@ -90,6 +92,7 @@ class Plan:
         write_atomically(path, text.encode(errors="backslashreplace"), "plan")
 
     @staticmethod
+    @bounds.explaining_exhaustion("the plan")
     def load(path: StrPath) -> "Plan":
         """Read a plan that this or any earlier version saved. A folder gives this machine's."""
         from autotune.plans.folder import plan_file
@@ -183,7 +186,7 @@ def _read_plan(plan: Fields) -> Plan:
     if not plan.has("format_version"):
         raise AutotuneError(f'{plan.place} has no "format_version": check that it is a plan from tune-network')
     plan.check_version(_FORMAT_VERSION)
-    layers = tuple(map(_read_layer, plan.records("layers", "layer")))
+    layers = tuple(map(_read_layer, plan.records("layers", "layer", bounds.MAX_PLAN_LAYERS)))
     most_threads = max((layer.threads for layer in layers), default=1)
     return Plan(
         machine=_read_machine(plan.record("machine")),
@@ -191,7 +194,7 @@ def _read_plan(plan: Fields) -> Plan:
         model=plan.optional(plan.text, "model") or "",
         objective=plan.optional(plan.text, "objective") or "time",
         threads=plan.optional(plan.integer, "threads", 1, MAX_THREADS) or most_threads,
-        sizes=tuple(map(_read_size, plan.optional(plan.records, "sizes", "size") or ())),
+        sizes=tuple(map(_read_size, plan.optional(plan.records, "sizes", "size", bounds.MAX_PLAN_SIZES) or ())),
         max_latency_ms=plan.optional(plan.number, "max_latency_ms"),
         cpus=plan.optional(plan.items, "cpus", "processors' numbers", lambda cpu: is_integer(cpu, 0, 2**16)) or None,
     )
@@ -216,16 +219,19 @@ def _read_machine(machine: Fields) -> Machine:
 def _read_size(size: Fields) -> TunedSize:
     inputs = size.record("inputs")
     return TunedSize(
-        inputs={
-            name: inputs.items(name, "whole numbers of at least 0", lambda length: is_integer(length, 0))
-            for name in inputs.names()
-        },
+        inputs={name: _read_input(inputs, name) for name in inputs.names()},
         time_ms=size.optional(size.number, "time_ms"),
         default_time_ms=size.optional(size.number, "default_time_ms"),
         energy_mj=size.optional(size.number, "energy_mj"),
         energy_source=size.optional(size.text, "energy_source"),
         **{key: size.optional(size.number, key, -1) for key in _MARGINS},
     )
+
+
+def _read_input(inputs: Fields, name: str) -> tuple[int, ...]:
+    shape = inputs.items(name, "whole numbers of at least 0", lambda length: is_integer(length, 0))
+    bounds.check_shape(shape, f"{inputs.place}: {shown(name)}")
+    return shape
 
 
 def _read_layer(layer: Fields) -> PlanLayer:

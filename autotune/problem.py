@@ -6,10 +6,9 @@ from dataclasses import astuple, dataclass, fields, replace
 from numbers import Integral
 from typing import Literal, Self
 
-from autotune.errors import AutotuneError
+from autotune.bounds import MAX_TENSOR_VALUES
+from autotune.errors import AutotuneError, TooLargeError
 
-# Kernels find pixels by 32-bit offsets.
-MAX_TENSOR_FLOATS = 2**31 - 1
 MAX_THREADS = 1024
 DEFAULT_BUDGET_SECONDS = 60
 ESTIMATED = "estimated"  # the source of every energy figure that no meter gave
@@ -61,7 +60,7 @@ class ConvShape:
     def __post_init__(self) -> None:
         for field in fields(self):
             value, least = getattr(self, field.name), 0 if field.name.startswith("pad") else 1
-            if type(value) is not int or not least <= value <= MAX_TENSOR_FLOATS:
+            if type(value) is not int or not least <= value <= MAX_TENSOR_VALUES:
                 raise AutotuneError(f"{field.name} must be a whole number from {least} to 2**31 - 1, not {value!r}")
         if self.in_channels % self.groups or self.out_channels % self.groups:
             raise AutotuneError(f"convolution {self}: its groups do not divide its channels")
@@ -69,8 +68,8 @@ class ConvShape:
             raise AutotuneError(f"convolution {self}: its kernel is larger than its padded input")
         padded = (self.in_height + self.pad_top + self.pad_bottom) * (self.in_width + self.pad_left + self.pad_right)
         largest = max(self.batch * padded * self.in_channels, self.pixels * self.out_channels, self.weight_count)
-        if largest > MAX_TENSOR_FLOATS:
-            raise AutotuneError(f"convolution {self} has a tensor of 2**31 values or more: use a smaller batch")
+        if largest > MAX_TENSOR_VALUES:
+            raise TooLargeError(f"convolution {self} has a tensor of 2**31 values or more: use a smaller batch")
 
     @property
     def out_height(self) -> int:

@@ -1,5 +1,6 @@
 """`.npy` files. They are mapped, so that a batch may be larger than memory, and never unpickled."""
 
+import os
 import tokenize
 from typing import Any
 
@@ -16,6 +17,8 @@ def is_array(path: str) -> bool:
 
 
 def open_array(path: str, what: str) -> NDArray[Any]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise AutotuneError(f"{describe(path, what)} is a folder, a device or a pipe: give the path of a file")
     try:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except OSError as error:

@@ -34,11 +34,12 @@ def train(database: str | None, output: str, seed: int) -> None:
     from autotune.files import check_apart, check_writable
     from autotune.learning import training
     from autotune.learning.samples import samples_of
-    from autotune.predict.model_file import save_cost_model
+    from autotune.predict.model_file import check_replaceable, save_cost_model
     from autotune.store import read
 
     path, seed = folders.default_database() if database is None else database, checked_seed(seed)
     check_writable(output, "cost model")
+    check_replaceable(output)
     contents = read(path)
     check_apart(output, "cost model", [path])
     trained = training.train(samples_of(contents), seed)

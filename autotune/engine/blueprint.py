@@ -1,9 +1,12 @@
 """All that is decided about a program before any code is compiled or any memory is taken."""
 
+import math
+
+from autotune import bounds
 from autotune.engine.placement import Placement
 from autotune.engine.scheduling import Convolution, scheduled
 from autotune.graph.ops import Feed, Fetch, Graph, Host, Map, Matmul, Op, Pool, Reduce, Resample
-from autotune.graph.values import Ref
+from autotune.graph.values import Constant, Ref
 from autotune.jit.target import Target
 from autotune.kernels.elementwise import map_step
 from autotune.kernels.layer import Epilogue, Layer, Prologue, constants_pitch
@@ -22,6 +25,7 @@ class Blueprint:
     One that never `borrows` the caller's arrays has every tensor in its own memory, where it can be watched.
     """
 
+    @bounds.explaining_exhaustion("the model")
     def __init__(
         self, graph: Graph, lineup: Lineup, threads: int, target: Target, frugal: bool = False, borrows: bool = True
     ) -> None:
@@ -31,15 +35,46 @@ class Blueprint:
         self.graph, self.lineup, self._threads, self._target = graph, lineup, threads, target
         ops, self.charges = scheduled(graph, lineup, threads, target)
         self.placement = Placement(ops, borrows)
+        # Steps have tables, which take a few words for each pixel while they are made.
+        pixels = max((op.problem.shape.pixels for op in ops if isinstance(op, Convolution)), default=0)
+        bounds.check_memory(max(size := self._tensor_bytes(), 32 * pixels), "the model at this input size")
         self.native = {
             op: self._convolve(op) if isinstance(op, Convolution) else [self._step(op)]
             for op in self.placement.ops
             if not isinstance(op, Feed | Fetch | Host)
         }
         self.steps = [step for steps in self.native.values() for step in steps]
+        if len(self.steps) > bounds.MAX_KERNELS:
+            kernels = len({step.kernel for step in self.steps})
+            bounds.check_count(kernels, bounds.MAX_KERNELS, "the model", "distinct kernels", "split it")
+        bounds.check_memory(size + self._step_bytes(), "the model at this input size")
 
     def threads(self, op: Op) -> int:
         return op.config.threads if isinstance(op, Convolution) else self._threads
+
+    def _tensor_bytes(self) -> int:
+        """The arena, the constants, the packed weights, and those of a run's arrays whose size is known by now."""
+        ops = self.placement.ops
+        constants = {ref.tensor for op in ops for ref in op.sources if ref.tensor.data is not None}
+        packed = {
+            (member.weights.origin or member.weights if isinstance(member.weights, Constant) else member, packing)
+            for op in ops
+            if isinstance(op, Convolution)
+            for member, packing in zip(op.members, op.schedule.packings, strict=True)
+        }
+        floats = sum(tensor.ghost.size for tensor in constants) + sum(packing.floats for _, packing in packed)
+        # An output is copied unless it is fresh from native memory.
+        fetched = {op.slot for op in ops if isinstance(op, Fetch)}
+        copies = [value for value in self.graph.outputs.values() if value not in fetched]
+        arrays = [*(slot for op in ops for slot in op.slots_written), *copies]
+        held = sum(math.prod(a.shape) * a.dtype.itemsize for a in arrays if a.shape is not None and a.dtype is not None)
+        return 4 * (self.placement.floats + floats) + held
+
+    def _step_bytes(self) -> int:
+        scratch = max((step.scratch for step in self.steps), default=0)
+        workspace = max((step.workspace for step in self.steps), default=0)
+        tables = sum(table.nbytes for step in self.steps for table in step.tables)
+        return 4 * (scratch * max(map(self.threads, self.native), default=1) + workspace) + tables
 
     def _view(self, ref: Ref) -> View:
         """A Ref has no stride along an axis of length 1, but a convolution steps along it into the border."""

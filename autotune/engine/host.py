@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from autotune import bounds
 from autotune.errors import AutotuneError
 from autotune.graph.ops import Host
 from autotune.graph.values import Array, Constant, Shape, Slot
@@ -20,7 +21,13 @@ def copy_in(slot: Slot, array: Floats) -> Stage:
 
 
 def copy_out(slot: Slot, array: Floats) -> Stage:
-    return lambda values: values.update({slot: array.copy()})
+    def run(values: Values) -> None:
+        try:
+            values[slot] = array.copy()
+        except MemoryError:
+            raise bounds.out_of_memory(repr(slot.name)) from None
+
+    return run
 
 
 def lend_input(slot: Slot, lend: Callable[[Array], None]) -> Stage:
@@ -34,7 +41,13 @@ def lend_input(slot: Slot, lend: Callable[[Array], None]) -> Stage:
 
 
 def lend_output(slot: Slot, shape: Shape, lend: Callable[[Array], None]) -> Stage:
-    return lambda values: lend(values.setdefault(slot, np.empty(shape, np.float32)))
+    def run(values: Values) -> None:
+        try:
+            lend(values.setdefault(slot, np.empty(shape, np.float32)))
+        except MemoryError:
+            raise bounds.out_of_memory(repr(slot.name)) from None
+
+    return run
 
 
 def watch(look: Callable[[Array], None], array: Floats) -> Stage:
@@ -45,6 +58,10 @@ def pack(slot: Slot, shape: Shape, packing: Packing, packed: Floats) -> Stage:
     return lambda values: packing.pack(values[slot].reshape(shape), packed)
 
 
+def _kind(value: object) -> tuple[object, Shape]:
+    return (value.dtype, value.shape) if isinstance(value, np.ndarray) else (type(value).__name__, ())
+
+
 def evaluate(op: Host) -> Stage:
     inputs = [value.load() if isinstance(value, Constant) else value for value in op.inputs]
     operator, outputs, label = op.operator, op.outputs, f"node {op.name!r} ({op.op_type})"
@@ -53,8 +70,8 @@ def evaluate(op: Host) -> Stage:
         results = operator([values[value] if isinstance(value, Slot) else value for value in inputs])
         for slot, result in zip(outputs, results, strict=True):
             # The rest of the graph was compiled on the strength of this shape and type.
-            if slot.name and slot.shape is not None and (result.shape, result.dtype) != (slot.shape, slot.dtype):
-                found, wanted = f"{result.dtype} {result.shape}", f"{slot.dtype} {slot.shape}"
+            if slot.name and slot.shape is not None and _kind(result) != (slot.dtype, slot.shape):
+                found, wanted = "{} {}".format(*_kind(result)), f"{slot.dtype} {slot.shape}"
                 raise AutotuneError(f"{label} gave {found}, where ONNX's rules give {wanted}")
             values[slot] = result
 

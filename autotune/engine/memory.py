@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from autotune import bounds
 from autotune.engine import system
 from autotune.kernels.layout import Floats
 
@@ -15,6 +16,7 @@ def address(array: NDArray[Any]) -> int:
 
 def zeros(floats: int) -> Floats:
     """Starts on a cache line."""
+    bounds.check_memory(4 * floats, "a buffer")
     if floats < 16384:
         array = np.zeros(floats + 16, np.float32)
         return array[-address(array) % 64 // 4 :][:floats]

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Hashable, Sequence
 
+from autotune import bounds
 from autotune.engine import memory
 from autotune.graph.values import Constant
 from autotune.kernels.algorithm import Packing
@@ -16,6 +17,7 @@ class PackedWeights:
     def __init__(self) -> None:
         self._packed: weakref.WeakValueDictionary[Hashable, Floats] = weakref.WeakValueDictionary()
 
+    @bounds.explaining_exhaustion("the model's weights")
     def get(self, wanted: Sequence[tuple[Constant, ConvShape, Packing]]) -> list[Floats]:
         keys = [(weights.key, packing) for weights, _, packing in wanted]
         found = {key: packed for key in keys if (packed := self._packed.get(key)) is not None}

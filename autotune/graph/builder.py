@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from autotune import bounds
 from autotune.graph.ops import Feed, Fetch, Map, Op, Reduce
 from autotune.graph.values import Array, Constant, Ref, Shape, Slot, Value
 from autotune.kernels.expression import Expr, X, constant, operand
@@ -13,6 +14,7 @@ from autotune.kernels.reduction import Kind
 
 Rule = Callable[..., Ref | list[Ref]]
 _Op = TypeVar("_Op", bound=Op)
+_MOST_OPERANDS = 32  # a formula is as deep as it has operands, and is walked by recursion
 
 
 class Declined(Exception):
@@ -50,6 +52,7 @@ class Builder:
     def add(self, kind: type[_Op], /, **fields: Any) -> _Op:
         op = kind(name=self.name, op_type=self.op_type, **fields)
         self.ops.append(op)
+        bounds.check_count(len(self.ops), bounds.MAX_OPERATIONS, "the model", "operations", "split it")
         return op
 
     def native(self, value: Value) -> Ref:
@@ -101,6 +104,8 @@ class Builder:
 
     def map(self, formula: Callable[..., Expr], *values: Value) -> Ref:
         """`formula` of the values, broadcast against each other."""
+        if len(values) > _MOST_OPERANDS:
+            raise Declined
         shape = np.broadcast_shapes(*map(shape_of, values))
         expr, sources = self._operands(formula, values, shape)
         return self.add(Map, target=Ref.new(shape, leading_order(sources)), sources=sources, expr=expr).target

@@ -12,6 +12,7 @@ from autotune.kernels.layout import Floats
 
 _LARGEST_EXPRESSION = 160
 _MOST_SOURCES = 8
+_MOST_SCALINGS = 16
 
 # Given a Map, the operation that writes one of its sources, and that source: the two as one, if they can be.
 _Fusion = Callable[[Map, Writer, Ref], Writer | None]
@@ -116,7 +117,7 @@ def _fold_linear(conv: Conv) -> None:
             break
         if user.op != "mul":
             conv.bias = conv.bias + values if user.op == "add" else conv.bias - values
-        elif isinstance(conv.weights, Constant):
+        elif isinstance(conv.weights, Constant) and conv.weights.changes < _MOST_SCALINGS:
             conv.bias, conv.weights = conv.bias * values, _scaled(conv.weights, values)
         else:
             break

@@ -1,6 +1,7 @@
 """An ONNX model, read and checked, before any input shape is known."""
 
 import heapq
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,21 +9,25 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
+from google.protobuf.message import DecodeError, EncodeError
 
-from autotune.errors import AutotuneError, printable
+from autotune import bounds
+from autotune.errors import AutotuneError, NewerFormatError, printable
 from autotune.files import StrPath, describe
 from autotune.graph import networks, storage
+from autotune.graph.extent import check_extent
 from autotune.graph.ports import Port
 from autotune.graph.values import Constant, Shape
-from autotune.operators import captured, is_supported
+from autotune.operators import allowance, captured, is_supported
 from autotune.operators.attributes import dense
 from autotune.operators.dispatch import name_of
-from autotune.operators.scopes import subgraphs
+from autotune.operators.scopes import subgraphs, tensors_in
 
 ModelLike: TypeAlias = StrPath | bytes | onnx.ModelProto
 
 _STANDARD = "", "ai.onnx"
 _OLDEST_OPSET = 7
+_ONNX_ERRORS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError
 QUANTISED = {
     *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "DequantizePacked"),
     *("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"),
@@ -37,6 +42,7 @@ class Model:
     constants: dict[str, Constant]
     ports: dict[str, Port]  # every input, including those that have a constant to fall back on
     outputs: list[Port]
+    stored_values: int  # in its initializers and Constant nodes
 
     @property
     def inputs(self) -> list[Port]:
@@ -67,6 +73,7 @@ class Model:
         return ", ".join(repr(port.name) for port in self.inputs) or "none"
 
 
+@bounds.explaining_exhaustion("the model")
 def load_model(model: ModelLike, weights: StrPath | None = None) -> Model:
     """From a file, a built-in network's name, bytes or a ModelProto. A file wins over a built-in of the same name."""
     if isinstance(model, str) and model in networks.NAMES and not os.path.isfile(model):
@@ -79,7 +86,12 @@ def load_model(model: ModelLike, weights: StrPath | None = None) -> Model:
         file, name = storage.FileSource(path, "model"), describe(path, "model")
         return _read(storage.parse(file, name), storage.Tensors(file, path.absolute()), path.name, name)
     if isinstance(model, onnx.ModelProto):
-        model = model.SerializeToString()  # the caller may go on to change it
+        try:
+            model = model.SerializeToString()  # the caller may go on to change it
+        except (EncodeError, ValueError):
+            raise AutotuneError(
+                "the model is over 2 GB or too deep for protobuf: save it with external data, and give its path"
+            ) from None
     if not isinstance(model, bytes | bytearray | memoryview):
         raise AutotuneError(
             f"a model is a path, a built-in's name, bytes or a ModelProto, not a {type(model).__name__}"
@@ -93,24 +105,37 @@ def _read(proto: onnx.ModelProto, tensors: storage.Tensors, label: str, name: st
     opset = next((entry.version for entry in proto.opset_import if entry.domain in _STANDARD), None)
     if not proto.graph.output or not proto.opset_import:
         raise AutotuneError(f"{name} is empty, truncated or not an ONNX file: export or download it again")
+    if proto.ir_version > onnx.IR_VERSION:
+        raise NewerFormatError(
+            f"{name} has IR version {proto.ir_version}, but onnx {onnx.__version__} reads up to {onnx.IR_VERSION}: "
+            "upgrade the onnx package"
+        )
     newest = onnx.defs.onnx_opset_version()
     if opset is not None and not _OLDEST_OPSET <= opset <= newest:
         way = "convert it with onnx.version_converter" if opset < newest else "upgrade the onnx package"
-        raise AutotuneError(f"{name} has opset {opset}, but {_OLDEST_OPSET} to {newest} are supported: {way}")
+        kind = AutotuneError if opset < newest else NewerFormatError
+        raise kind(f"{name} has opset {opset}, but {_OLDEST_OPSET} to {newest} are supported: {way}")
+    check_extent(proto, name)
     if proto.functions:
         proto = _inlined(proto, name)
     graph = proto.graph
     constants = {tensor.name: tensors.constant(tensor) for tensor in graph.initializer}
-    constants |= {sparse.values.name: Constant.of(dense(sparse)) for sparse in graph.sparse_initializer}
+    stored = sum(math.prod(constant.shape) for constant in constants.values())
+    with allowance.loading(stored):
+        for sparse in graph.sparse_initializer:
+            tensors.embed(sparse.values)
+            tensors.embed(sparse.indices)
+            constants[sparse.values.name] = Constant.of(dense(sparse))
     ports, outputs = {value.name: Port.of(value) for value in graph.input}, list(map(Port.of, graph.output))
     nodes = _sorted(graph.node, {*constants, *ports}, [port.name for port in outputs], name)
     _refuse_unsupported(nodes, opset or newest, name)
     for node in _nested(nodes):
-        for tensor in [*(a.t for a in node.attribute), *(t for body in subgraphs(node) for t in body.initializer)]:
+        for tensor in tensors_in(node):
             tensors.embed(tensor)
+            stored += len(tensor.raw_data) // 4 + len(tensor.float_data)
     # Copies, because one live node would keep the whole parsed file in memory.
     nodes = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-    return Model(label, opset or newest, nodes, constants, ports, outputs)
+    return Model(label, opset or newest, nodes, constants, ports, outputs, stored)
 
 
 def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
@@ -118,7 +143,7 @@ def _inlined(proto: onnx.ModelProto, name: str) -> onnx.ModelProto:
 
     try:
         return inliner.inline_local_functions(proto, convert_version=True)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+    except (DecodeError, LookupError, RuntimeError, ValueError, *_ONNX_ERRORS) as error:
         raise AutotuneError(f"{name} has functions that cannot be inlined: {printable(error)}") from None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from autotune import bounds
 from autotune.errors import AutotuneError
 from autotune.graph.values import Shape
 
@@ -23,7 +24,9 @@ class Port:
 
     @classmethod
     def of(cls, value: onnx.ValueInfoProto) -> "Port":
-        tensor = value.type.tensor_type
+        tensor, subject = value.type.tensor_type, f"the type of {value.name!r}"
+        bounds.check_count(len(tensor.shape.dim), bounds.MAX_RANK, subject, "axes", "merge some of them")
+        bounds.check_count(_type_name(value.type).count("("), bounds.MAX_NESTING, subject, "levels", "flatten it")
         shape = [_dimension(dimension) for dimension in tensor.shape.dim]
         return cls(value.name, _type_name(value.type), shape, static_shape(value.type)[0], tensor.HasField("shape"))
 

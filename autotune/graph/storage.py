@@ -6,6 +6,7 @@ initializer's bytes are taken apart here, and the rest is handed to protobuf as 
 
 import math
 import os
+import re
 import stat
 import weakref
 from collections.abc import Iterator
@@ -16,13 +17,18 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from autotune import bounds
 from autotune.errors import AutotuneError
 from autotune.files import describe
 from autotune.graph.values import Array, Constant
+from autotune.operators.attributes import array_of
 
 _LARGE = 16384  # bytes
 _PATH = 7, 5, 9  # the field numbers of ModelProto.graph, GraphProto.initializer and TensorProto.raw_data
-_PLACE = "conv-autotune:place"  # an external-data key, for a tensor that stayed in the model's own bytes
+# An external-data key that no file can forge, for a tensor that stayed in the model's own bytes.
+_PLACE = f"conv-autotune:{os.urandom(8).hex()}"
+_MOST_FIELDS = 4 * bounds.MAX_NODES  # of one message. Protobuf is quicker with the rest
+_NUMBER = re.compile("[0-9]{1,20}")
 
 
 class Source(Protocol):
@@ -45,7 +51,7 @@ class FileSource:
     def __init__(self, path: Path, what: str) -> None:
         self._name = describe(path, what)
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except FileNotFoundError:
             raise AutotuneError(f"{self._name} does not exist: check the path") from None
         except (OSError, ValueError) as error:
@@ -57,6 +63,7 @@ class FileSource:
         self.size, self._modified = status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, length: int) -> Array:
+        bounds.check_memory(min(length, self.size - offset), self._name)
         data, done = np.empty(min(length, self.size - offset), np.uint8), 0
         try:
             while done < len(data) and (count := os.preadv(self._descriptor, [data[done:].data], offset + done)):
@@ -73,7 +80,11 @@ def parse(source: Source, name: str) -> onnx.ModelProto:
     """The model, in which each large initializer only says where in `source` its bytes are."""
     try:
         return onnx.ModelProto.FromString(_stripped(source, 0, source.size, 0))
-    except (DecodeError, IndexError, UnicodeDecodeError):
+    except (DecodeError, IndexError, UnicodeDecodeError) as error:
+        if "depth" in str(error).lower():
+            raise AutotuneError(
+                f"{name} has more than the limit of {bounds.MAX_NESTING} nested subgraphs or types: flatten them"
+            ) from None
         start = source.read(0, 24).tobytes()
         if start.startswith(b"version https://git-lfs"):
             raise AutotuneError(f"{name} is a Git LFS pointer, not the model: run `git lfs pull`") from None
@@ -81,8 +92,10 @@ def parse(source: Source, name: str) -> onnx.ModelProto:
 
 
 def _stripped(source: Source, start: int, stop: int, depth: int) -> bytes:
-    parts = []
+    parts: list[bytes] = []
     for number, first, body, end in _fields(source, start, stop):
+        if len(parts) == _MOST_FIELDS:
+            return b"".join([*parts, source.read(first, stop - first).tobytes()])
         if number != _PATH[depth] or end - body < _LARGE:
             parts.append(source.read(first, end - first).tobytes())
         elif depth < len(_PATH) - 1:
@@ -131,6 +144,7 @@ class Tensors:
         place = self._place(tensor)
         if place and tensor.data_type == onnx.TensorProto.FLOAT and place[2] >= _LARGE:
             (source, offset, length), shape = place, tuple(tensor.dims)
+            bounds.check_shape(shape, f"tensor {tensor.name!r}")
             if length != 4 * math.prod(shape) or min(shape, default=0) < 0:
                 raise AutotuneError(f"tensor {tensor.name!r} has {length} bytes, which do not fit its shape {shape}")
 
@@ -139,37 +153,40 @@ class Tensors:
 
             return Constant(shape, np.dtype(np.float32), load, tensor.name)
         self.embed(tensor)
-        try:
-            array = onnx.numpy_helper.to_array(tensor)
-        except (KeyError, TypeError, ValueError) as error:
-            raise AutotuneError(f"tensor {tensor.name!r} is damaged or has no data: {error}") from None
+        array = array_of(tensor)
         return Constant(array.shape, array.dtype, lambda: array, tensor.name)
 
     def embed(self, tensor: onnx.TensorProto) -> None:
         if place := self._place(tensor):
+            bounds.check_memory(3 * place[2], f"tensor {tensor.name!r}")
             tensor.raw_data = place[0].read(*place[1:]).tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 
     def _place(self, tensor: onnx.TensorProto) -> tuple[Source, int, int] | None:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
+        entries = {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
         if _PLACE in entries and self._source:
             source, numbers = self._source, entries[_PLACE].split()
         elif tensor.data_location == onnx.TensorProto.EXTERNAL:
             source = self._file(tensor.name, entries.get("location", ""))
             numbers = [entries.get("offset", "0"), entries.get("length", "")]
-            if not numbers[1] and numbers[0].isdecimal():
+            if not numbers[1] and _NUMBER.fullmatch(numbers[0]):
                 numbers[1] = str(source.size - int(numbers[0]))
         else:
             return None
-        if len(numbers) != 2 or not all(map(str.isdecimal, numbers)) or sum(map(int, numbers)) > source.size:
+        if len(numbers) != 2 or not all(map(_NUMBER.fullmatch, numbers)) or sum(map(int, numbers)) > source.size:
             raise AutotuneError(f"the data of tensor {tensor.name!r} lies outside its file, which may be truncated")
         return source, int(numbers[0]), int(numbers[1])
 
     def _file(self, name: str, location: str) -> FileSource:
         if self._path is None:
             raise AutotuneError(f"tensor {name!r} is stored in the file {location!r}: give the model by its path")
-        path = Path(os.path.realpath(self._path.parent / location.replace("\0", "")))
+        try:
+            path = Path(os.path.realpath(self._path.parent / location))
+        except (OSError, ValueError):
+            raise AutotuneError(
+                f"tensor {name!r} is stored in {location!r}, which is no file's name: export again"
+            ) from None
         # Download caches link both the model and its data into a folder of blobs.
         if not any(path.is_relative_to(home) for home in (self._path.parent.resolve(), self._path.resolve().parent)):
             raise AutotuneError(f"tensor {name!r} is stored in {location!r}, outside the model's folder: move it there")

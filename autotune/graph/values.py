@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.errors import AutotuneError
-from autotune.problem import MAX_TENSOR_FLOATS
+from autotune import bounds
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -31,6 +30,7 @@ class Constant:
     dtype: np.dtype[Any]
     load: Callable[[], Array]
     origin: Hashable = None
+    changes: int = 0  # that `load` makes, each a call deeper
 
     @classmethod
     def of(cls, array: Array) -> Constant:
@@ -42,7 +42,7 @@ class Constant:
         return digest(self.load()) if self.origin is None else self.origin
 
     def derived(self, how: Hashable, shape: Shape, change: Callable[[Array], Array]) -> Constant:
-        return Constant(shape, self.dtype, lambda: change(self.load()), (self.key, how))
+        return Constant(shape, self.dtype, lambda: change(self.load()), (self.key, how), self.changes + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,8 +64,7 @@ class Tensor:
     ghost: Array = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if math.prod(self.shape) > MAX_TENSOR_FLOATS:
-            raise AutotuneError(f"a tensor of shape {self.shape} has 2**31 values or more: use a smaller batch")
+        bounds.check_shape(self.shape, "a tensor")
         self.ghost = np.empty(self.shape, np.int8)
 
     @property

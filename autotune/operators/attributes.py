@@ -8,19 +8,44 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from autotune import bounds
+from autotune.errors import AutotuneError
+from autotune.operators.allowance import spend_work
+
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     """The attributes that `node` sets, with strings decoded and tensors as arrays. Graphs stay as they are."""
     return {attribute.name: _plain(helper.get_attribute_value(attribute)) for attribute in node.attribute}
 
 
+def array_of(tensor: onnx.TensorProto) -> NDArray[Any]:
+    """Of a tensor that holds its own data. Some releases of onnx would open any file that it names."""
+    subject = f"tensor {tensor.name!r}"
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise AutotuneError(f"{subject} is stored in another file: give the model by its path")
+    bounds.check_shape(tensor.dims, subject)
+    try:
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError(f"its shape is {tuple(tensor.dims)}")
+        if tensor.data_type == onnx.TensorProto.STRING:  # onnx widens each to the longest
+            bounds.check_memory(4 * len(tensor.string_data) * max(map(len, tensor.string_data), default=0), subject)
+        return numpy_helper.to_array(tensor)
+    except (LookupError, TypeError, ValueError) as error:
+        raise AutotuneError(f"{subject} is damaged or has no data: {error}") from None
+
+
 def dense(sparse: onnx.SparseTensorProto) -> NDArray[Any]:
     """A sparse tensor with its zeros written out."""
-    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-    shape = tuple(sparse.dims)
-    flat = np.zeros(math.prod(shape), values.dtype)
-    flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
-    return flat.reshape(shape)
+    values, indices, shape = array_of(sparse.values), array_of(sparse.indices), tuple(sparse.dims)
+    bounds.check_shape(shape, subject := f"sparse tensor {sparse.values.name!r}")
+    bounds.check_memory(max(math.prod(shape), 0) * values.itemsize, subject)
+    spend_work(max(math.prod(shape), 0))
+    try:
+        flat = np.zeros(math.prod(shape), values.dtype)
+        flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)] = values
+        return flat.reshape(shape)
+    except (IndexError, TypeError, ValueError) as error:
+        raise AutotuneError(f"{subject} is damaged: {error}") from None
 
 
 def _plain(value: Any) -> Any:
@@ -29,7 +54,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
+        return array_of(value)
     if isinstance(value, onnx.SparseTensorProto):
         return dense(value)
     return value

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from autotune.operators.attributes import dense
+from autotune import bounds
+from autotune.operators import allowance
+from autotune.operators.attributes import array_of, dense
 from autotune.operators.node import Array, Kernel, Node, Operator
 from autotune.operators.scopes import captured
 
@@ -19,7 +21,7 @@ class Body:
     """A subgraph with its nodes prepared."""
 
     def __init__(self, graph: onnx.GraphProto, prepare: Prepare) -> None:
-        self._constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self._constants = {tensor.name: array_of(tensor) for tensor in graph.initializer}
         self._constants.update((sparse.values.name, dense(sparse)) for sparse in graph.sparse_initializer)
         for constant in self._constants.values():
             constant.flags.writeable = False
@@ -27,6 +29,10 @@ class Body:
         self._outputs = [value.name for value in graph.output]
         self._steps = [(prepare(node), [*node.input, *captured(node)], list(node.output)) for node in graph.node]
         self.types = [value.type.tensor_type for value in graph.output]
+
+    def trip(self, scope: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
+        allowance.spend_trip(len(self._steps))
+        return self.run(scope, inputs)
 
     def run(self, scope: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
         names = self._inputs
@@ -44,7 +50,12 @@ def kernel(node: Node, inputs: int, outer: Sequence[str], prepare: Prepare) -> C
     """A function of the node's own `inputs` values, followed by those of the `outer` names."""
     bodies = {name: Body(g, prepare) for name, g in node.attributes.items() if isinstance(g, onnx.GraphProto)}
     evaluate = partial(KERNELS[node.op_type], node, **bodies)
-    return lambda *values: evaluate(dict(zip(outer, values[inputs:], strict=True)), *values[:inputs])
+
+    def run(*values: Any) -> Any:
+        with allowance.nested():
+            return evaluate(dict(zip(outer, values[inputs:], strict=True)), *values[:inputs])
+
+    return run
 
 
 def _if(node: Node, scope: Mapping[str, Any], condition: Array, *, then_branch: Body, else_branch: Body) -> Any:
@@ -59,7 +70,7 @@ def _loop(
     state, count, turn = list(initial), len(initial), 0
     rows = []
     while going.item() and (trips is None or turn < trips.item()):
-        going, *results = body.run(scope, [np.array(turn, np.int64), going, *state])
+        going, *results = body.trip(scope, [np.array(turn, np.int64), going, *state])
         state = results[:count]
         rows.append(results[count:])
         turn += 1
@@ -82,7 +93,7 @@ def _scan(node: Node, scope: Mapping[str, Any], *inputs: Array, body: Body) -> A
     if len({len(x) for x in scanned}) != 1:
         raise ValueError(f"the scanned inputs differ in length: {[len(x) for x in scanned]}")
     for turn in range(len(scanned[0])):
-        results = body.run(scope, [*state, *(x[turn, ...] for x in scanned)])
+        results = body.trip(scope, [*state, *(x[turn, ...] for x in scanned)])
         state = results[:count]
         rows.append(results[count:])
     for i, kind in enumerate(body.types[count:]):
@@ -93,12 +104,15 @@ def _scan(node: Node, scope: Mapping[str, Any], *inputs: Array, body: Body) -> A
 
 def _sequence_map(node: Node, scope: Mapping[str, Any], *inputs: Any, body: Body) -> Any:
     columns = [x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs]
-    rows = [body.run(scope, row) for row in zip(*columns, strict=True)]
+    rows = [body.trip(scope, row) for row in zip(*columns, strict=True)]
     return tuple([row[i] for row in rows] for i in range(node.outputs))
 
 
 def _stack(values: Sequence[Array], declared: onnx.TypeProto.Tensor) -> Array:
     if values:
+        bounds.check_shape((len(values), *values[0].shape), "its output")
+        bounds.check_memory(len(values) * values[0].nbytes, "its output")
+        allowance.spend_work(len(values) * values[0].size)
         return np.stack(values)
     if not declared.elem_type:
         raise ValueError("its body ran no turns and declares no output type: run ONNX shape inference on the model")

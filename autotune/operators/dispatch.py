@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from autotune.errors import AutotuneError, printable
+from autotune import bounds
+from autotune.errors import AutotuneError, TooLargeError, printable
 from autotune.operators import (
     control,
     convolution,
+    demands,
     detection,
     elementwise,
     fallback,
@@ -23,9 +25,11 @@ from autotune.operators import (
     sequences,
     shapes,
 )
+from autotune.operators.allowance import Postponed
 from autotune.operators.attributes import attributes
 from autotune.operators.node import Kernel, Node, Operator
 from autotune.operators.scopes import captured, subgraphs
+from autotune.operators.signatures import check_settings
 
 Override = Callable[[onnx.NodeProto, int], Operator | None]
 
@@ -68,7 +72,8 @@ def prepare(node: onnx.NodeProto, opset: int, override: Override | None = None) 
     """
     outputs = len(node.output)
     try:
-        kernel = _kernel(node, opset, override)
+        parsed = parse(node, opset)
+        kernel = _kernel(node, parsed, override)
     except Exception as error:
         raise failure(node, error) from error
     named = max((i + 1 for i, output in enumerate(node.output) if output), default=0)
@@ -76,10 +81,16 @@ def prepare(node: onnx.NodeProto, opset: int, override: Override | None = None) 
     def run(inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             with np.errstate(all="ignore"):
+                demands.admit(parsed, inputs)
                 result = kernel(*inputs)
             values = result[:outputs] if isinstance(result, tuple) else (result,)
             if len(values) < named:
                 raise ValueError(f"it names {named} outputs, but yields {len(values)}")
+            for value in values:
+                if isinstance(value, np.ndarray) and (value.ndim > bounds.MAX_RANK or not value.size):
+                    bounds.check_shape(value.shape, "its output")
+        except Postponed:
+            raise
         except Exception as error:
             raise failure(node, error) from error
         return [np.asarray(v) if isinstance(v, np.generic) else v for v in values] + [None] * (outputs - len(values))
@@ -96,6 +107,8 @@ def parse(node: onnx.NodeProto, opset: int) -> Node:
     schema = _schema(node.op_type, opset)
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise ValueError(f"it cannot have {len(node.input)} inputs at opset {opset}")
+    if len(node.output) > schema.max_output:
+        raise ValueError(f"it cannot have {len(node.output)} outputs at opset {opset}")
     ports = schema.inputs
     for index, name in enumerate(node.input):
         formal = ports[min(index, len(ports) - 1)]
@@ -112,6 +125,7 @@ def parse(node: onnx.NodeProto, opset: int) -> Node:
     given = attributes(node)
     if missing := [name for name, formal in formals.items() if formal.required and name not in given]:
         raise ValueError(f"its attribute {missing[0]} is required")
+    check_settings(node, opset, given)
     return Node(node.op_type, opset, _defaults(node.op_type, opset) | given, len(node.output))
 
 
@@ -120,8 +134,8 @@ def evaluate(node: Node, *inputs: Any) -> Any:
     return _KERNELS[node.op_type](node, *inputs)
 
 
-def _kernel(node: onnx.NodeProto, opset: int, override: Override | None) -> Callable[..., Any]:
-    parsed = parse(node, opset)
+def _kernel(node: onnx.NodeProto, parsed: Node, override: Override | None) -> Callable[..., Any]:
+    opset = parsed.opset
     if node.op_type in _KERNELS:
         return partial(_KERNELS[node.op_type], parsed)
     if node.op_type not in control.KERNELS:
@@ -151,5 +165,8 @@ def name_of(node: onnx.NodeProto) -> str:
 
 def failure(node: onnx.NodeProto, error: Exception) -> AutotuneError:
     label = f"node {name_of(node)!r} ({node.op_type})"
+    if isinstance(error, MemoryError):
+        cause = error if isinstance(error, AutotuneError) else bounds.out_of_memory("it")
+        return TooLargeError(printable(f"{label}: {cause}"))
     plain = isinstance(error, AutotuneError | ValueError | IndexError) and str(error)
     return AutotuneError(printable(f"{label}: {plain or f'{type(error).__name__}: {error}'}"))

@@ -1,10 +1,20 @@
 """The graphs nested in a node, and the names that they read from outside."""
 
+from collections.abc import Iterator
+
 import onnx
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def tensors_in(node: onnx.NodeProto) -> Iterator[onnx.TensorProto]:
+    """Those of its attributes, and its subgraphs' initializers. Not those of the nodes inside."""
+    for attribute in node.attribute:
+        yield from (attribute.t, *attribute.tensors, *attribute.g.initializer)
+        for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors, *attribute.g.sparse_initializer):
+            yield from (sparse.values, sparse.indices)
 
 
 def captured(node: onnx.NodeProto) -> list[str]:

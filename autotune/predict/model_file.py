@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune import folders
+from autotune import bounds, folders
 from autotune._document import Fields
 from autotune.errors import AutotuneError
-from autotune.files import StrPath, describe, read_bytes, write_atomically
+from autotune.files import StrPath, check_not_newer, describe, read_bytes, write_atomically
 from autotune.predict.features import feature_names
 from autotune.predict.model import Card, CostModel, Matrix
 
 _FORMAT_VERSION = 1
 _WHAT = "cost model"
-_MOST_BYTES = 64 << 20
 _MOST_NETWORKS, _MOST_LAYERS, _MOST_WIDTH = 16, 8, 512
 _LARGEST = 1e3  # far beyond what training gives
 _WAY_OUT = "check the path, or make a new one with 'autotune model train'"
@@ -34,7 +33,12 @@ def chosen_model(path: StrPath | None) -> CostModel:
     return shipped_model() if path is None else load_cost_model(path)
 
 
+def check_replaceable(path: StrPath) -> None:
+    check_not_newer(path, _WHAT, load_cost_model)
+
+
 def save_cost_model(model: CostModel, path: StrPath) -> None:
+    check_replaceable(path)
     header = {"format_version": _FORMAT_VERSION, **asdict(model.card), "features": model.features}
     header |= {"least_doubt": model.least_doubt, "level_doubt": model.level_doubt}
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), "ranges": model.ranges}
@@ -66,8 +70,8 @@ def load_cost_model(path: StrPath) -> CostModel:
 def _arrays(data: bytes, name: str) -> dict[str, NDArray[Any]]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > _MOST_BYTES:
-                raise AutotuneError(f"{name} unpacks to more than {_MOST_BYTES >> 20} MB: {_WAY_OUT}")
+            if sum(entry.file_size for entry in archive.infolist()) > bounds.MAX_FILE_BYTES:
+                raise AutotuneError(f"{name} unpacks to more than {bounds.MAX_FILE_BYTES >> 20} MB: {_WAY_OUT}")
             return {
                 entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry), allow_pickle=False)
                 for entry in archive.namelist()

@@ -7,14 +7,14 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from autotune import folders
+from autotune import bounds, folders
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe, read_text
 from autotune.jit.target import ISAS, Target
 from autotune.kernels.registry import ALGORITHMS, algorithm_named, defaults, refusal, schedule
 from autotune.problem import Config, Problem
 
-_MOST_COMBINATIONS = 100_000
+_MOST_DOTS = 200  # in a line: tomllib takes quadratic time and memory over a dotted key
 
 Values = dict[str, tuple[int | str, ...]]
 
@@ -81,14 +81,17 @@ def own_config(problem: Problem, name: str, threads: int, target: Target) -> Con
 
 
 def _check_size(knobs: Values, name: str, place: str) -> None:
-    if math.prod(map(len, knobs.values())) > _MOST_COMBINATIONS:
-        raise AutotuneError(f"{place} gives {name} over {_MOST_COMBINATIONS:,} combinations: list fewer")
+    if math.prod(map(len, knobs.values())) > bounds.MAX_COMBINATIONS:
+        raise AutotuneError(f"{place} gives {name} over {bounds.MAX_COMBINATIONS:,} combinations: list fewer")
 
 
 def _read(path: StrPath, target: Target) -> dict[str, Values]:
-    place = describe(path, "search space")
+    place, text = describe(path, "search space"), read_text(path, "search space")
+    way_out = "check that it is the right file"
+    bounds.check_count(len(text), bounds.MAX_SPACE_CHARACTERS, place, "characters", way_out)
+    bounds.check_count(max(line.count(".") for line in text.split("\n")), _MOST_DOTS, place, "dots in a line", way_out)
     try:
-        document = tomllib.loads(read_text(path, "search space"))
+        document = tomllib.loads(text)
     except (RecursionError, ValueError) as error:
         raise AutotuneError(f"{place} is not valid TOML: {error}") from None
     if not document:

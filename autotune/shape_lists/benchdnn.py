@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from autotune import bounds
 from autotune.errors import AutotuneError
 from autotune.files import describe, read_text
 from autotune.shape_lists.entry import BACKWARD, THREE_D, TRANSPOSED, Entry, Line, reach
 
 _KEY = r"(g|mb|[io]c|[iokspd][dhw])([0-9]{1,10})(?![0-9])_*"
 _DESCRIPTOR = re.compile(rf"_*(?P<sizes>(?:{_KEY})+)(?:n(?P<name>.*))?", re.IGNORECASE)
-_TOKEN = re.compile(r'#.*|(?:["“][^"”]*["”]|[^\s#])+')
+_TOKEN = re.compile(r'#.*|(?:["“][^"”]{0,1000}["”]|[^\s#])+')
 _QUOTES = "\"'“”"
-_MOST_NESTED = 16
-_MOST_INCLUDED = 1000
 
 
 def recognises(text: str) -> bool:
@@ -42,7 +41,7 @@ class _Reader:
     def __init__(self) -> None:
         self._options: dict[str, str] = {}
         self._driver = "--conv"
-        self._included = 0
+        self._included = self._characters = 0
 
     def entries(self, text: str, paths: tuple[Path, ...]) -> Iterator[Entry]:
         file = describe(paths[-1], "shape list")
@@ -66,10 +65,13 @@ class _Reader:
         self._included += 1
         if os.path.realpath(path) in map(os.path.realpath, paths):
             raise line.error(f"{str(path)!r} includes itself: remove this --batch")
-        if len(paths) > _MOST_NESTED or self._included > _MOST_INCLUDED:
-            raise line.error(f"lists may include {_MOST_INCLUDED} others, {_MOST_NESTED} deep: join them into fewer")
+        most, deepest = bounds.MAX_LIST_INCLUDES, bounds.MAX_LIST_NESTING
+        if len(paths) > deepest or self._included > most:
+            raise line.error(f"lists may include {most} others, {deepest} deep: join them into fewer")
         try:
             text = read_text(path, "the included list")
+            self._characters += len(text)
+            bounds.check_count(self._characters, bounds.MAX_FILE_BYTES, "it", "included characters", "include fewer")
         except AutotuneError as error:
             raise line.error(str(error)) from None
         return self.entries(text, (*paths, path))

@@ -63,7 +63,7 @@ def is_doubtful(heading: str) -> bool:
 
 
 def _key(heading: str) -> str:
-    words = re.findall(r"[^\W_]+", re.sub(r"\(.*\)|\[.*\]", "", unicodedata.normalize("NFKC", heading)).lower())
+    words = re.findall(r"[^\W_]+", re.sub(r"\(.*\)|\[.*\]", "", unicodedata.normalize("NFKC", heading[:200])).lower())
     key = "".join(_SYNONYMS.get(word, word) for word in words)
     if key in _COLUMNS or len(words) != 1:
         return key

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from autotune import bounds
 from autotune.files import describe
 from autotune.shape_lists.entry import BACKWARD, THREE_D, TRANSPOSED, Entry, Line, same_padding
 
@@ -46,6 +47,7 @@ def parse(text: str, path: Path) -> Iterator[Entry]:
         key = tuple(arguments) if entry.refusal else tuple(entry.sizes.values())
         firsts.setdefault(key, entry)
         counts[key] += 1
+        bounds.check_count(len(firsts), bounds.MAX_LIST_ENTRIES, file, "entries", "split it")
     return (replace(entry, count=counts[key]) for key, entry in firsts.items())
 
 

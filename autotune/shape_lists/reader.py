@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from autotune import bounds
 from autotune.errors import AutotuneError, warn
 from autotune.files import StrPath, describe, read_text
 from autotune.problem import ConvShape
@@ -46,6 +47,7 @@ def is_shape_list(path: StrPath) -> bool:
     return any(format.recognises(text) for format in _FORMATS)
 
 
+@bounds.explaining_exhaustion("the shape list")
 def read_shape_list(path: StrPath, batch_size: int | None = None) -> list[ListedLayer]:
     """The layers, with `batch_size` in place of their own. Those that cannot be tuned are listed in a warning."""
     file, text = describe(Path(path), "shape list"), read_text(path, "shape list")
@@ -57,7 +59,8 @@ def read_shape_list(path: StrPath, batch_size: int | None = None) -> list[Listed
         )
     layers: list[ListedLayer] = []
     skipped: dict[str, list[str]] = {}
-    for entry in format.parse(text, Path(path)):
+    for count, entry in enumerate(format.parse(text, Path(path)), 1):
+        bounds.check_count(count, bounds.MAX_LIST_ENTRIES, file, "entries", "split it")
         place = f"line {entry.line.number}" + ("" if entry.line.file == file else f" of {entry.line.file}")
         try:
             layers.append(ListedLayer(entry.name or f"conv{len(layers) + 1}", _shape(entry, batch_size), entry.count))
