@@ -211,8 +211,8 @@ def test_windows(op_type, auto_pad):
     for turn in range(60):
         rank = turn % 3 + 1
         x, kernel, strides = normal(2, 4, *rng.integers(7, 11, rank)), *rng.integers(1, 5, (2, rank)).tolist()
-        if auto_pad.startswith("SAME") and op_type != "ConvTranspose":
-            strides = np.minimum(strides, kernel).tolist()  # Beyond that, ONNX Runtime pads by negative amounts.
+        if auto_pad.startswith("SAME") and op_type == "MaxPool":
+            strides = np.minimum(strides, kernel).tolist()  # Beyond that, ONNX Runtime fails.
         attributes = {"kernel_shape": kernel, "strides": strides, "auto_pad": auto_pad}
         if not auto_pad.startswith("SAME") or op_type == "ConvTranspose":
             attributes["dilations"] = rng.integers(1, 3, rank).tolist()
@@ -242,15 +242,6 @@ def test_average_pool_overhang(opset, include):
 
 def test_same_padding_counts_dilation():
     assert window({"auto_pad": "SAME_UPPER", "dilations": [2]}, [6], [3]).out == (6,)
-
-
-def test_same_padding_never_crops():
-    assert window({"auto_pad": "SAME_UPPER", "strides": [4]}, [8], [1]).pads_begin == (0,)
-
-
-def test_crop_applies_to_an_axis_that_keeps_its_size():
-    node = make_node("Resize", [1, 1, None, 1], mode="linear", coordinate_transformation_mode="tf_crop_and_resize")
-    assert prepare(node, 19)([floats([0, 2, 4]), floats([0, 0.5]), None, ints([3])])[0].tolist() == [0, 1, 2]
 
 
 TRANSFORMS = ["half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "asymmetric", "align_corners"]

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from autotune.operators.node import Array, Kernel, Node, arithmetic, per_channel, widen
 from autotune.operators.reductions import lowest
-from autotune.operators.windows import Window, transposed_window, window
+from autotune.operators.windows import Window, divisors, transposed_window, window
 
 _PATCH_ELEMENTS = 1 << 20  # Patches are lowered a few rows at a time, to bound their memory.
 
@@ -18,10 +18,8 @@ _PATCH_ELEMENTS = 1 << 20  # Patches are lowered a few rows at a time, to bound 
 def _patches(x: Array, w: Window, fill: Any) -> Array:
     """A view of shape (batch, channels, *out, *kernel) onto the padded input."""
     extents = [(k - 1) * d + 1 for k, d in zip(w.kernel, w.dilations, strict=True)]
-    pads = [
-        (begin, max((out - 1) * stride + extent - begin - size, 0))
-        for begin, out, stride, extent, size in zip(w.pads_begin, w.out, w.strides, extents, x.shape[2:], strict=True)
-    ]
+    pads = [(max(begin, 0), end) for begin, end in zip(w.pads_begin, w.overhangs(x.shape[2:]), strict=True)]
+    x = x[w.reached]
     if any(map(any, pads)):
         x = np.pad(x, [(0, 0), (0, 0), *pads], constant_values=fill)
     views: Any = sliding_window_view(x, tuple(extents), tuple(range(2, x.ndim)))
@@ -45,6 +43,8 @@ def _conv(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Ar
     w, groups = window(node.attributes, x.shape[2:], weights.shape[2:]), node["group"]
     if x.shape[1] != weights.shape[1] * groups or len(weights) % groups:
         raise ValueError(f"an input of shape {x.shape} does not fit weights of shape {weights.shape}, group {groups}")
+    if not weights.size:
+        return _biased(np.zeros((len(x), len(weights), *w.out), x.dtype), bias)
     rank, depth = len(w.out), math.prod(weights.shape[1:])
     patches = np.moveaxis(_patches(x, w, 0), range(-rank, 0), range(2, 2 + rank))
     matrix = weights.reshape(groups, -1, depth)
@@ -95,13 +95,9 @@ def _max_pool(node: Node, x: Array) -> Any:
 
 
 def _average_pool(node: Node, x: Array) -> Any:
-    w, counts = _pool_window(node, x), []
-    for axis, size in enumerate(x.shape[2:]):
-        begin = w.pads_begin[axis]
-        places = np.arange(w.out[axis])[:, None] * w.strides[axis] + np.arange(w.kernel[axis]) * w.dilations[axis]
-        low, high = (0, begin + size + w.pads_end[axis]) if node.get("count_include_pad") else (begin, begin + size)
-        counts.append(((places >= low) & (places < high)).sum(axis=1))
-    return reduce(np.add, _taps(x, w, 0)) / np.maximum(reduce(np.multiply.outer, counts), 1).astype(x.dtype)
+    w = _pool_window(node, x)
+    counts = reduce(np.multiply.outer, divisors(node, w, x.shape[2:]))
+    return reduce(np.add, _taps(x, w, 0)) / np.maximum(counts, 1).astype(x.dtype)
 
 
 def _lp_pool(node: Node, x: Array) -> Any:
@@ -109,6 +105,8 @@ def _lp_pool(node: Node, x: Array) -> Any:
 
 
 def _max_unpool(node: Node, x: Array, indices: Array, shape: Array | None = None) -> Array:
+    if indices.shape != x.shape or (indices < 0).any():
+        raise ValueError(f"its indices must have the input's shape {x.shape}, and none may be negative")
     inferred = x.shape[:2] + transposed_window(node.attributes, x.shape[2:], node["kernel_shape"]).out
     # As in ONNX Runtime and PyTorch, the indices refer to `shape` when it is given.
     y = np.zeros(inferred if shape is None else shape.tolist(), x.dtype)

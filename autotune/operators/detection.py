@@ -10,13 +10,19 @@ from autotune.operators.node import Array, Kernel, Node, arithmetic, axis_of, wi
 _LONG_ROW = 2048  # From here on, selecting the best of each row before sorting them beats sorting all rows at once.
 
 
+def _ordinals(x: Array) -> Array:
+    """Integers in the order of these floats, with NaN above all others, as ONNX Runtime ranks it."""
+    bits = np.abs(x).view(f"i{x.itemsize}")
+    return np.where(np.isnan(x), np.iinfo(bits.dtype).max, np.where(x < 0, -bits, bits))
+
+
 def _top_k(node: Node, x: Array, k: Array | None = None) -> tuple[Array, Array]:
     axis, count = axis_of(node["axis"], x.ndim), node["k"] if k is None else k.item()
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, but the axis has {x.shape[axis]} elements")
     keys = np.moveaxis(widen(x), axis, -1)
     if node.get("largest", 1):
-        keys = -keys if keys.dtype.kind == "f" else ~keys  # Negation would overflow integers.
+        keys = ~(_ordinals(keys) if keys.dtype.kind == "f" else keys)  # Negation would overflow.
     if keys.shape[-1] < _LONG_ROW or count == 0:
         order = np.argsort(keys, kind="stable")[..., :count]
     else:
@@ -83,8 +89,6 @@ def _bin_taps(start: Any, length: Any, bins: int, ratio: int, size: int) -> tupl
 def _roi_align(node: Node, x: Array, rois: Array, images: Array) -> Array:
     if x.ndim != 4 or rois.shape != (len(images), 4) or ((images < 0) | (images >= len(x))).any():
         raise ValueError(f"rois of shape {rois.shape} and their batch indices do not fit an input of shape {x.shape}")
-    if node["mode"] not in ("avg", "max"):
-        raise ValueError(f"mode is {node['mode']!r}, but must be avg or max")
     centred = node.get("coordinate_transformation_mode") == "half_pixel"
     corners = rois * node["spatial_scale"] - (0.5 if centred else 0)
     lengths = corners[:, 2:] - corners[:, :2]
@@ -114,6 +118,8 @@ def _max_roi_pool(node: Node, x: Array, rois: Array) -> Array:
             slice(max(first + math.floor(edges[i]), 0), max(first + math.ceil(edges[i + 1]), 0)) for i in range(bins)
         ]
 
+    if x.ndim != 4 or rois.shape[1:] != (5,) or (rois[:, 0] < 0).any():
+        raise ValueError(f"rois of shape {rois.shape} and their batch indices do not fit an input of shape {x.shape}")
     height, width = node["pooled_shape"]
     scaled = rois[:, 1:] * node["spatial_scale"]
     y = np.zeros((len(rois), x.shape[1], height, width), x.dtype)

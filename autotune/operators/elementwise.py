@@ -72,11 +72,19 @@ def _power(node: Node, a: Array, b: Array) -> Any:
     return np.power(a, b)
 
 
-def _clip(node: Node, x: Array, low: Any = None, high: Any = None) -> Any:
-    limits: Any = np.iinfo(x.dtype) if x.dtype.kind in "iu" else np.finfo(x.dtype)
-    low = node.get("min", limits.min) if low is None else low.reshape(())
-    high = node.get("max", limits.max) if high is None else high.reshape(())
-    return np.minimum(np.maximum(x, low), high)
+def clip_bounds(node: Node, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """For the bounds that a Clip has no input for. They are finite, so it never lets an infinity through."""
+    limits: Any = np.iinfo(dtype) if dtype.kind in "iu" else np.finfo(dtype)
+    return np.array(node.get("min", limits.min), dtype), np.array(node.get("max", limits.max), dtype)
+
+
+def _clip(node: Node, x: Array, low: Array | None = None, high: Array | None = None) -> Any:
+    for limit, given, default in zip((np.maximum, np.minimum), (low, high), clip_bounds(node, x.dtype), strict=True):
+        bound = default if given is None else given
+        if bound.size != 1:
+            raise ValueError(f"its bounds must be scalars, but one has shape {bound.shape}: use Max or Min instead")
+        x = x if np.isnan(bound) else limit(x, bound.reshape(()))
+    return x
 
 
 def _cast(node: Node, x: Array, to: int) -> Any:
@@ -85,6 +93,8 @@ def _cast(node: Node, x: Array, to: int) -> Any:
         return x.astype(dtype, copy=False)
     if to == onnx.TensorProto.STRING and x.dtype.kind in "biuf":
         return np.vectorize(_text, otypes=[object])(x)
+    if to == onnx.TensorProto.BOOL and x.dtype.kind in "OU":
+        return x.astype(np.float64) != 0
     # Text, and the types of 8 bits and fewer with their rules for saturation.
     cast = helper.make_node("Cast", ["x"], ["y"], **{**node.attributes, "to": to})
     return fallback.kernel(cast, node.opset)(x)

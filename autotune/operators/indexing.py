@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from autotune.operators.node import Array, Kernel, Node, axis_of
+from autotune.operators.signatures import check_shapes
 
 _COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -19,7 +20,10 @@ def _along(node: Node, x: Array, indices: Array) -> tuple[Array, ...]:
 
 
 def _gather_nd(node: Node, x: Array, indices: Array) -> Array:
-    batch = np.indices(indices.shape[:-1], sparse=True)[: node.get("batch_dims", 0)]
+    shared = node.get("batch_dims", 0)
+    if not 0 <= shared < indices.ndim or indices.shape[:shared] != x.shape[:shared]:
+        raise ValueError(f"batch_dims is {shared}, but the data has shape {x.shape} and the indices {indices.shape}")
+    batch = np.indices(indices.shape[:-1], sparse=True)[:shared]
     if indices.shape[-1] == 0:
         shape = x.shape[: len(batch)] + (1,) * (indices.ndim - 1 - len(batch)) + x.shape[len(batch) :]
         return np.broadcast_to(x.reshape(shape), indices.shape[:-1] + x.shape[len(batch) :])
@@ -59,6 +63,7 @@ def _scatter_nd(node: Node, x: Array, indices: Array, updates: Array) -> Array:
 
 
 def _one_hot(node: Node, indices: Array, depth: Array, values: Array) -> Any:
+    check_shapes((2,), values=values)
     count, hot = int(depth.item()), indices.astype(np.int64)[..., None]
     chosen = np.where(hot < 0, hot + count, hot) == np.arange(count)
     return np.moveaxis(values[chosen.astype(np.intp)], -1, node["axis"])

@@ -9,6 +9,7 @@ from onnx import helper
 
 from autotune.operators.node import Array, Kernel, Node, arithmetic, axis_of, per_channel, widen
 from autotune.operators.reductions import Axes, mean, total
+from autotune.operators.signatures import check_shapes
 
 
 def _standardize(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Array]:
@@ -20,15 +21,13 @@ def _standardize(x: Array, axes: Axes, epsilon: float) -> tuple[Array, Array, Ar
 
 
 def _affine(x: Array, scale: Array, bias: Array) -> Any:
-    if x.ndim > 1 and not scale.shape[:1] == bias.shape[:1] == x.shape[1:2]:
-        raise ValueError(f"the input has {x.shape[1]} channels, but scale and bias are {scale.shape} and {bias.shape}")
     return x * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
 
 
 def _batch(node: Node, x: Array, scale: Array, bias: Array, centre: Array, variance: Array) -> Any:
+    shape = (x.shape[1:2] if node.get("spatial", 1) else x.shape[1:]) or (1,)
+    check_shapes(shape, scale=scale, bias=bias, mean=centre, variance=variance)
     if not node.get("training_mode"):
-        if node.outputs > 1 and node.opset < 14:
-            raise ValueError("its extra outputs ask for training mode: export the model for inference")
         factor = widen(scale) / np.sqrt(widen(variance) + node["epsilon"])
         return _affine(widen(x) - per_channel(widen(centre), x.ndim), factor, widen(bias)).astype(x.dtype, copy=False)
     y, *seen = _standardize(widen(x), (0, *range(2, x.ndim)), node["epsilon"])
@@ -40,11 +39,15 @@ def _batch(node: Node, x: Array, scale: Array, bias: Array, centre: Array, varia
 
 
 def _instance(node: Node, x: Array, scale: Array, bias: Array) -> Any:
+    check_shapes(x.shape[1:2], scale=scale, bias=bias)
     return _affine(_standardize(x, tuple(range(2, x.ndim)), node["epsilon"])[0], scale, bias)
 
 
 def _group(node: Node, x: Array, scale: Array, bias: Array) -> Any:
     groups = node["num_groups"]
+    if groups < 1 or x.shape[1] % groups:
+        raise ValueError(f"its {groups} groups do not divide its {x.shape[1]} channels")
+    check_shapes((groups,) if node.opset < 21 else x.shape[1:2], scale=scale, bias=bias)
     width = x.shape[1] // groups
     y = _standardize(x.reshape(len(x), groups, width * math.prod(x.shape[2:])), (2,), node["epsilon"])[0]
     if node.opset < 21:  # Scale and bias were per group then.
@@ -55,6 +58,8 @@ def _group(node: Node, x: Array, scale: Array, bias: Array) -> Any:
 def _layer(node: Node, x: Array, scale: Array, bias: Array | None = None) -> tuple[Array, ...]:
     y, centre, variance = _standardize(widen(x), tuple(range(axis_of(node["axis"], x.ndim), x.ndim)), node["epsilon"])
     y = y * widen(scale) if bias is None else y * widen(scale) + widen(bias)
+    if y.shape != x.shape:
+        raise ValueError(f"its scale and bias must broadcast to the input's shape {x.shape}, but give {y.shape}")
     stash = helper.tensor_dtype_to_np_dtype(node["stash_type"])
     return y.astype(x.dtype, copy=False), centre.astype(stash), (1 / np.sqrt(variance + node["epsilon"])).astype(stash)
 
@@ -72,7 +77,7 @@ def _lp(node: Node, x: Array) -> Any:
 
 
 def _mean_variance(node: Node, x: Array) -> Any:
-    _, centre, variance = _standardize(x, tuple(node["axes"]), 0)
+    _, centre, variance = _standardize(x, tuple(node["axes"] or range(x.ndim)), 0)
     return (x - centre) / (np.sqrt(variance) + node.get("epsilon", 1e-9))
 
 

@@ -8,23 +8,24 @@ import numpy as np
 
 from autotune.operators.elementwise import sigmoid, softplus
 from autotune.operators.node import Array, Kernel, Node, arithmetic
+from autotune.operators.signatures import check_shapes
 
 Activation = Callable[[Array], Array]
 State = tuple[Array, ...]
 
-# Each function, and the defaults of the alpha and beta that it takes.
+# Each function, and ONNX Runtime's defaults for the alpha and beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "affine": (lambda a, b, x: a * x + b, (1.0, 0.0)),
+    "affine": (lambda a, b, x: a * x + b, (0.0, 0.0)),
     "elu": (lambda a, x: np.where(x < 0, a * np.expm1(x), x), (1.0,)),
     "hardsigmoid": (lambda a, b, x: np.clip(a * x + b, 0, 1), (0.2, 0.5)),
     "leakyrelu": (lambda a, x: np.where(x < 0, a * x, x), (0.01,)),
     "relu": (lambda x: np.maximum(x, 0), ()),
-    "scaledtanh": (lambda a, b, x: a * np.tanh(b * x), (1.0, 1.0)),
+    "scaledtanh": (lambda a, b, x: a * np.tanh(b * x), (0.0, 0.0)),
     "sigmoid": (sigmoid, ()),
     "softplus": (softplus, ()),
     "softsign": (lambda x: x / (1 + np.abs(x)), ()),
     "tanh": (np.tanh, ()),
-    "thresholdedrelu": (lambda a, x: np.where(x > a, x, 0), (1.0,)),
+    "thresholdedrelu": (lambda a, x: np.where(x > a, x, 0), (0.0,)),
 }
 
 
@@ -66,15 +67,21 @@ def _lstm(node: Node, f: Sequence[Activation], x: Array, r: Array, bias: Array, 
     return f[0](_clipped(node, leave if peep is None else leave + peep[1] * cell)) * f[2](cell), cell
 
 
-def _layer(step: Callable[..., State], defaults: list[str], states: int) -> Kernel:
+def _layer(step: Callable[..., State], defaults: list[str], gates: int, states: int) -> Kernel:
     def run(node: Node, x: Array, w: Array, r: Array, *optional: Any) -> tuple[Array, ...]:
         bias, lengths, h, cell, peep = [*optional, *[None] * 5][:5]
         backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[node["direction"]]
         initial = [h, cell][:states]
         if node.get("layout"):
             x, initial = x.swapaxes(0, 1), [None if s is None else s.swapaxes(0, 1) for s in initial]
-        shape = len(backwards), x.shape[1], r.shape[2]
-        final = [np.zeros(shape, x.dtype) if s is None else s.reshape(shape).copy() for s in initial]
+        sides, batch, hidden = shape = len(backwards), x.shape[1], node.get("hidden_size", r.shape[2])
+        check_shapes((sides, gates * hidden, x.shape[2]), W=w)
+        check_shapes((sides, gates * hidden, hidden), R=r)
+        check_shapes((sides, 2 * gates * hidden), B=bias)
+        check_shapes((sides, 3 * hidden), P=peep)
+        check_shapes((batch,), sequence_lens=lengths)
+        check_shapes(shape, initial_h=initial[0], initial_c=initial[-1])
+        final = [np.zeros(shape, x.dtype) if s is None else s.copy() for s in initial]
         bias = np.zeros((len(w), 2 * w.shape[1]), x.dtype) if bias is None else bias
         lengths = np.full(x.shape[1], len(x)) if lengths is None else lengths
         if ((lengths < 0) | (lengths > len(x))).any():
@@ -98,7 +105,7 @@ def _layer(step: Callable[..., State], defaults: list[str], states: int) -> Kern
 
 
 KERNELS: dict[str, Kernel] = {
-    "GRU": _layer(_gru, ["Sigmoid", "Tanh"], states=1),
-    "LSTM": _layer(_lstm, ["Sigmoid", "Tanh", "Tanh"], states=2),
-    "RNN": _layer(_rnn, ["Tanh"], states=1),
+    "GRU": _layer(_gru, ["Sigmoid", "Tanh"], gates=3, states=1),
+    "LSTM": _layer(_lstm, ["Sigmoid", "Tanh", "Tanh"], gates=4, states=2),
+    "RNN": _layer(_rnn, ["Tanh"], gates=1, states=1),
 }

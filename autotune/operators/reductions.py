@@ -17,7 +17,8 @@ def total(x: Array, axes: Axes) -> Any:
 
 
 def mean(x: Array, axes: Axes) -> Any:
-    return (total(x, axes) / math.prod(x.shape[axis] for axis in axes)).astype(x.dtype)
+    """Of no elements, it is 0, as in ONNX Runtime."""
+    return (x.sum(axes, np.float64, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1)).astype(x.dtype)
 
 
 def lowest(dtype: np.dtype[Any]) -> Any:
@@ -78,7 +79,7 @@ def _spatial(x: Array) -> Axes:
 
 _REDUCTIONS: dict[str, Callable[[Array, Axes], Any]] = {
     "ReduceL1": lambda x, axes: total(np.abs(x), axes),
-    "ReduceL2": lambda x, axes: np.sqrt(total(x * x, axes)),
+    "ReduceL2": lambda x, axes: np.sqrt(total(np.square(x, dtype=None if x.dtype.kind == "f" else np.float64), axes)),
     "ReduceLogSum": lambda x, axes: np.log(total(x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": lambda x, axes: x.max(axes, keepdims=True, initial=lowest(x.dtype)),

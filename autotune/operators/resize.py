@@ -58,11 +58,11 @@ def resize_taps(
     if crops and roi is None:
         raise AutotuneError("tf_crop_and_resize needs the roi input")
     axes = _axes(attributes, shape, roi if crops else None, scales, sizes)
-    if not crops and all(axis.out == axis.size for axis in axes.values()):
-        return []  # ONNX Runtime copies the input then, even if a scale is not quite 1.
+    if all(axis.out == axis.size for axis in axes.values()):
+        return []  # ONNX Runtime copies the input then, even if it should crop or a scale is not quite 1.
     taps = []
     for number, axis in sorted(axes.items()):
-        if axis.scale == 1 and axis.start == 0 and axis.end == 1:
+        if axis.scale == 1:  # Nor does it crop such an axis.
             continue
         with np.errstate(all="ignore"):
             source = _source(transform, axis)

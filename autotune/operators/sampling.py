@@ -9,6 +9,7 @@ import numpy as np
 
 from autotune.operators.node import Array, Kernel, Node, arithmetic, per_channel
 from autotune.operators.resize import apply_taps, cubic_weight, resize_taps
+from autotune.operators.signatures import check_shapes
 from autotune.operators.windows import window
 
 _MODES = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}  # How far each reaches, in pixels.
@@ -67,6 +68,9 @@ def _grid_sample(node: Node, x: Array, grid: Array) -> Array:
 def _deform_conv(node: Node, x: Array, weights: Array, offset: Array, bias: Any = None, mask: Any = None) -> Any:
     w = window(node.attributes, x.shape[2:], weights.shape[2:])
     rank, taps, groups, parts = len(w.out), math.prod(w.kernel), node["group"], node["offset_group"]
+    check_shapes((len(x), parts * taps * rank, *w.out), offset=offset)
+    check_shapes((len(x), parts * taps, *w.out), mask=mask)
+    check_shapes((len(weights),), bias=bias)
     places = np.indices(w.kernel + w.out).reshape(2, rank, taps, *w.out)
     regular = [
         (places[0, i] * w.dilations[i] + places[1, i] * w.strides[i] - w.pads_begin[i]).astype(x.dtype)

@@ -28,7 +28,8 @@ def _range(node: Node, start: Array, limit: Array, delta: Array) -> Array:
     if step == 0:
         raise ValueError("delta is zero")
     if start.dtype.kind == "i":
-        return np.arange(first, last, step, dtype=start.dtype)
+        count = len(range(first, last, step))  # NumPy would count in floats.
+        return np.asarray(first + step * np.arange(count, dtype=start.dtype))
     # ONNX Runtime adds the step repeatedly, so its rounding errors build up.
     steps = np.full(max(math.ceil((last - first) / step), 0), step, start.dtype)
     steps[:1] = first
@@ -60,6 +61,8 @@ def _concat(node: Node, *xs: Array) -> Array:
 
 def _split(node: Node, x: Array, split: Array | None = None) -> tuple[Array, ...]:
     size, sizes = x.shape[axis_of(node["axis"], x.ndim)], node.integers("split", split)
+    if node.get("num_outputs", node.outputs) != node.outputs:
+        raise ValueError(f"num_outputs is {node['num_outputs']}, but it has {node.outputs} outputs")
     if not sizes:
         part = -(-size // node.outputs) if node.get("num_outputs") else size // node.outputs
         sizes = [max(min(part, size - i * part), 0) for i in range(node.outputs)]
@@ -72,6 +75,8 @@ def _slice(node: Node, x: Array, starts: Any = None, ends: Any = None, axes: Any
     starts, ends = node.integers("starts", starts), node.integers("ends", ends)
     axes = node.integers("axes", axes) or range(len(starts))
     steps = node.integers("steps", steps) or [1] * len(starts)
+    if len({axis_of(axis, x.ndim) for axis in axes}) < len(axes):
+        raise ValueError(f"its axes {axes} name one axis twice")
     index: list[Any] = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis_of(axis, x.ndim)]
@@ -105,6 +110,13 @@ def _pad(node: Node, x: Array, pads: Any = None, value: Array | None = None, axe
         return np.pad(x[crop], grow, node["mode"])
     fill = node.get("value", "" if x.dtype == object else 0) if value is None or not value.size else value.item()
     return np.pad(x, grow, constant_values=np.asarray(fill, x.dtype))[crop]
+
+
+def _trilu(node: Node, x: Array, k: Array | None = None) -> Array:
+    if x.ndim < 2:
+        raise ValueError(f"it takes matrices, but its input has shape {x.shape}")
+    diagonal = 0 if k is None else min(max(k.item(), -x.shape[-2]), x.shape[-1])
+    return (np.triu if node["upper"] else np.tril)(x, diagonal)
 
 
 def _depth_to_space(node: Node, x: Array) -> Array:
@@ -141,6 +153,6 @@ KERNELS: dict[str, Kernel] = {
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Transpose": lambda n, x: x.transpose(n.get("perm") or None),
-    "Trilu": lambda n, x, k=None: (np.triu if n["upper"] else np.tril)(x, 0 if k is None else k.item()),
+    "Trilu": _trilu,
     "Unsqueeze": lambda n, x, axes=None: np.expand_dims(x, n.integers("axes", axes)),
 }

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from autotune.errors import AutotuneError
+from autotune.operators.node import Array, Node
 
 
 @dataclass(frozen=True)
@@ -18,13 +21,31 @@ class Window:
     pads_end: tuple[int, ...]
     out: tuple[int, ...]
 
+    @property
+    def reached(self) -> tuple[slice, ...]:
+        """An index that drops what a negative pad skips of a (batch, channels, ...) input."""
+        return slice(None), slice(None), *(slice(max(-begin, 0), None) for begin in self.pads_begin)
+
+    def overhangs(self, sizes: Sequence[int]) -> list[int]:
+        """How far the last window reaches beyond the input on each axis."""
+        axes = zip(self.out, self.strides, self.kernel, self.dilations, self.pads_begin, sizes, strict=True)
+        return [max((out - 1) * s + (k - 1) * d + 1 - begin - size, 0) for out, s, k, d, begin, size in axes]
+
+    def covered(self, axis: int, start: int, stop: int) -> Array:
+        """How many of the input's positions from `start` to `stop` each window along `axis` reads."""
+        firsts = np.arange(self.out[axis]) * self.strides[axis] - self.pads_begin[axis]
+        low, high = (
+            np.clip(-((firsts - edge) // self.dilations[axis]), 0, self.kernel[axis]) for edge in (start, stop)
+        )
+        return np.asarray(high - low)
+
 
 def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int], *, pool: bool = False) -> Window:
     """The window of a Conv or a pool over an input of these spatial `sizes`.
 
-    Output `o` reads input `o * stride - pad_begin + tap * dilation`. Pads are never negative. A pool's last window
-    may overhang `pads_end`, and AveragePool never counts the overhang, even with `count_include_pad`. With `pool`, a
-    window that is less than a stride too large for the input gives one output, as in ONNX Runtime.
+    Output `o` reads input `o * stride - pad_begin + tap * dilation`. Only `pads_begin` can be negative, and only with
+    SAME. A pool's last window may overhang `pads_end`. With `pool`, as in ONNX Runtime, a window that is less than a
+    stride too large for the input gives one output.
     """
     kernel, strides, dilations, pads, auto_pad = _parse(attributes, sizes, kernel)
     axes = []
@@ -32,13 +53,16 @@ def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence
         stride, extent = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
         begin, end = pads[axis], pads[axis + len(sizes)]
         if auto_pad.startswith("SAME"):
-            begin, end = _share((-(-size // stride) - 1) * stride + extent - size, auto_pad)
+            total = (-(-size // stride) - 1) * stride + extent - size
+            begin, end = _share(total, auto_pad)
+            # ONNX Runtime roughly centres windows that leave input over, and rounds otherwise for pools.
+            begin -= max(-total - (auto_pad == "SAME_LOWER") - (not pool), 0) // 2
         room = size + begin + end - extent
         if attributes.get("ceil_mode", 0):
             out = -(-room // stride) + 1
             if (out - 1) * stride >= size + begin:  # That window would see only padding.
                 out -= 1
-        elif pool and -stride < room < 0 and not attributes.get("count_include_pad", 0):
+        elif pool and -stride < room < 0:
             out = 1
         else:
             out = room // stride + 1
@@ -49,6 +73,15 @@ def window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence
             )
         axes.append((begin, end, out))
     return Window(kernel, strides, dilations, *zip(*axes, strict=True))
+
+
+def divisors(node: Node, w: Window, sizes: Sequence[int]) -> list[Array]:
+    """For each axis of an AveragePool, how many elements each window counts."""
+    if not node.get("count_include_pad"):
+        return [w.covered(axis, 0, size) for axis, size in enumerate(sizes)]
+    if node.opset < 19 and not node.get("ceil_mode"):  # Only here does ONNX Runtime count what overhangs the pads.
+        return [np.full(out, taps) for out, taps in zip(w.out, w.kernel, strict=True)]
+    return [w.covered(axis, -w.pads_begin[axis], size + w.pads_end[axis]) for axis, size in enumerate(sizes)]
 
 
 def transposed_window(attributes: Mapping[str, Any], sizes: Sequence[int], kernel: Sequence[int]) -> Window:
@@ -79,7 +112,7 @@ def transposed_window(attributes: Mapping[str, Any], sizes: Sequence[int], kerne
 
 def _share(total: int, auto_pad: str) -> tuple[int, int]:
     """Padding for the two ends of an axis. Only SAME_UPPER puts the odd element last."""
-    total = max(total, 0)  # ONNX Runtime crops here in some operators and fails in others; TensorFlow never crops.
+    total = max(total, 0)
     begin = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return begin, total - begin
 

@@ -5,9 +5,10 @@ import math
 import operator
 from collections.abc import Callable
 
-from autotune.graph.builder import Builder, Declined, Rule, known
-from autotune.graph.values import Ref, Value
+from autotune.graph.builder import Builder, Declined, Rule, known, shape_of
+from autotune.graph.values import Constant, Ref, Value
 from autotune.kernels.expression import Expr, constant
+from autotune.operators.elementwise import clip_bounds
 from autotune.operators.node import Node
 
 
@@ -64,16 +65,12 @@ def _elementwise(b: Builder, node: Node, *inputs: Value) -> Ref:
 
 
 def _clip(b: Builder, node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Ref:
-    if node.opset < 11:
-        return b.map(lambda x: x.clamp(node.get("min"), node.get("max")), x)
-    bounds = {op: bound for op, bound in (("at_least", low), ("at_most", high)) if bound is not None}
-
-    def formula(x: Expr, *limits: Expr) -> Expr:
-        for op, limit in zip(bounds, limits, strict=True):
-            x = x.apply(op, limit)
-        return x
-
-    return b.map(formula, x, *bounds.values())
+    rank = len(shape_of(x))
+    if any(bound is not None and shape_of(bound) != (1,) * min(len(shape_of(bound)), rank) for bound in (low, high)):
+        raise Declined
+    pairs = zip((low, high), clip_bounds(node, Ref.dtype), strict=True)
+    bounds = (Constant.of(default) if bound is None else bound for bound, default in pairs)
+    return b.map(lambda x, low, high: x.apply("at_least", low).apply("at_most", high), x, *bounds)
 
 
 def _pow(b: Builder, node: Node, x: Value, exponent: Value) -> Ref:
@@ -83,7 +80,8 @@ def _pow(b: Builder, node: Node, x: Value, exponent: Value) -> Ref:
     size = abs(power.item())
 
     def formula(x: Expr) -> Expr:
-        result = x.apply("sqrt") if size == 0.5 else functools.reduce(operator.mul, [x] * int(size))
+        # The square root of -0 is -0, but its power is +0.
+        result = x.apply("sqrt").apply("abs") if size == 0.5 else functools.reduce(operator.mul, [x] * int(size))
         return result if power.item() > 0 else constant(1) / result
 
     return b.map(formula, x)

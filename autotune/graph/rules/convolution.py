@@ -75,9 +75,9 @@ def _conv(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None =
     sizes, filters, groups = shape_of(x), shape_of(weights), node["group"]
     _check_operands(sizes, filters, math.prod(filters[1:2]) * groups)
     w = window(node.attributes, sizes[2:], filters[2:])
-    inner, widths = _unpadded(b, b.native(x))
+    inner, widths = _unpadded(b, b.native(x)[w.reached])
     image = as_image(b, inner)
-    before = planar([pad + width[0] for pad, width in zip(w.pads_begin, widths, strict=True)], 0)
+    before = planar([max(pad, 0) + width[0] for pad, width in zip(w.pads_begin, widths, strict=True)], 0)
     after = planar([pad + width[1] for pad, width in zip(w.pads_end, widths, strict=True)], 0)
     steps = *planar(w.kernel, 1), *planar(w.strides, 1), *planar(w.dilations, 1)
     shape = over(image, filters[0], *steps, *before, *after, groups)

@@ -34,7 +34,7 @@ def _normalized(x: Expr, mean: Expr, inverse: Expr, scale: Expr, shift: Expr | N
 
 
 def _batch_norm(b: Builder, node: Node, x: Value, *parameters: Value) -> Ref:
-    if node.get("training_mode") or node.outputs > 1:
+    if not node.get("spatial", 1) or node.get("training_mode"):
         raise Declined
     scale, shift, mean, variance = _per_channel(b, x, *parameters)
     arrays = [value.load().astype(np.float64) for value in parameters if isinstance(value, Constant)]
@@ -47,6 +47,8 @@ def _batch_norm(b: Builder, node: Node, x: Value, *parameters: Value) -> Ref:
 
 
 def _group_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value) -> Ref:
+    if node.op_type == "GroupNormalization" and node.opset < 21 and node["num_groups"] not in shape_of(x)[1:2]:
+        raise Declined
     sizes, affine = shape_of(x), _per_channel(b, x, scale, shift)
     groups, spatial = node.get("num_groups", sizes[1]), range(2, len(sizes))
     if groups < 1 or sizes[1] % groups:
@@ -68,6 +70,8 @@ def _layer_norm(b: Builder, node: Node, x: Value, scale: Value, shift: Value | N
     mean, finish = b.mean(axes, x), _inverse_deviation(X / math.prod(sizes[axes[0] :]), node["epsilon"])
     inverse = b.reduce("sum", axes, x, mean, formula=_squared_distance, finish=finish)
     result = b.map(_normalized, x, mean, inverse, scale, *([] if shift is None else [shift]))
+    if result.shape != sizes:
+        raise Declined
     return [result, mean, inverse] if node["stash_type"] == 1 else [result]
 
 

@@ -5,48 +5,28 @@ import numpy as np
 from autotune.graph.builder import Builder, Declined, Rule, known_or_none, shape_of
 from autotune.graph.ops import Pool
 from autotune.graph.rules.convolution import as_image, from_image, over, planar
-from autotune.graph.values import Array, Ref, Value
+from autotune.graph.values import Ref, Value
 from autotune.kernels.expression import X
 from autotune.operators.node import Node, axis_of
-from autotune.operators.windows import Window, window
-
-
-def _counts(w: Window, axis: int, size: int, with_pads: bool) -> Array:
-    """How many elements each window along `axis` covers."""
-    places = np.arange(w.out[axis])[:, None] * w.strides[axis] + np.arange(w.kernel[axis]) * w.dilations[axis]
-    begin = w.pads_begin[axis]
-    low, high = (0, begin + size + w.pads_end[axis]) if with_pads else (begin, begin + size)
-    return np.asarray(((places >= low) & (places < high)).sum(axis=1))
+from autotune.operators.windows import divisors, window
 
 
 def _pool(b: Builder, node: Node, x: Value) -> Ref:
     sizes = shape_of(x)
     if len(sizes) not in (3, 4):
         raise Declined
-    w, spatial = window(node.attributes, sizes[2:], node["kernel_shape"], pool=True), list(enumerate(sizes[2:]))
-    if not all(_counts(w, axis, size, with_pads=False).all() for axis, size in spatial):
+    w = window(node.attributes, sizes[2:], node["kernel_shape"], pool=True)
+    if min(w.pads_begin) < 0 or not all(w.covered(axis, 0, size).all() for axis, size in enumerate(sizes[2:])):
         raise Declined
     if max(w.kernel) == 1:
         return b.native(x)[(slice(None), slice(None), *(slice(None, None, stride) for stride in w.strides))]
-    # With ceil_mode the last window overhangs the pads.
-    ends = [
-        max(
-            0,
-            (w.out[axis] - 1) * w.strides[axis]
-            + (w.kernel[axis] - 1) * w.dilations[axis]
-            + 1
-            - size
-            - w.pads_begin[axis],
-        )
-        for axis, size in spatial
-    ]
     image = as_image(b, b.native(x))
     steps = *planar(w.kernel, 1), *planar(w.strides, 1), *planar(w.dilations, 1)
-    pads = *planar(w.pads_begin, 0), *planar(ends, 0)
+    pads = *planar(w.pads_begin, 0), *planar(w.overhangs(sizes[2:]), 0)
     shape = over(image, sizes[1], *steps, *pads, sizes[1])
     if (shape.out_height, shape.out_width) != planar(w.out, 1):
         raise Declined
-    counts = [np.ones(1), *(_counts(w, axis, size, node.get("count_include_pad", 0)) for axis, size in spatial)]
+    counts = [np.ones(1), *divisors(node, w, sizes[2:])]
     pool = b.add(
         Pool,
         sources=(image,),
