@@ -153,7 +153,7 @@ def test_other_caches_and_cores_are_the_same_cpu(plan):
 def test_settings_that_cannot_run_give_way_to_defaults(plan, change, cause):
     with pytest.warns(AutotuneWarning, match=cause):
         session = Session(FIXED, replace(plan, layers=(*plan.layers[:3], replace(plan.layers[3], **change))))
-    assert algorithms(session) == ["im2col", "im2col", "im2col", "direct"]
+    assert algorithms(session) == ["im2col", "im2col", "im2col", "direct" if "algorithm" in change else "im2col"]
     check(session)
 
 

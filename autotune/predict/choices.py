@@ -6,14 +6,16 @@ from dataclasses import replace
 
 from autotune.errors import AutotuneError, warn
 from autotune.jit.target import Target
-from autotune.kernels.registry import schedule
+from autotune.kernels.registry import ALGORITHMS, defaults, schedule
 from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer
+from autotune.predict.candidates import Candidate
 from autotune.predict.defaults import default_config, fuses_by_default
 from autotune.predict.pins import pins_of
 from autotune.problem import Config, ConvShape, Lineup, Problem, Unit, units
 
 _Note = tuple[str, str]  # what is the matter with some layers, and the particulars of one
+_LACKS_A_KNOB = "lack a knob that this release has, and use its default"
 
 
 class Chooser:
@@ -59,7 +61,7 @@ class Chooser:
             return None
         lineup, notes = self._lineup(layers, chains)
         is_as_said = all(entries[index].config == config for unit, config in lineup.items() for index in unit)
-        return (lineup, entries) if is_as_said and not notes else None
+        return (lineup, entries) if is_as_said and notes.keys() <= {_LACKS_A_KNOB} else None
 
     def pins(self, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit]) -> Lineup:
         return pins_of(self._plan, layers, chains, self.threads, self._target)
@@ -79,9 +81,14 @@ class Chooser:
         def is_fused(chain: Unit) -> bool:
             if chain in pins or any((index,) in pins for index in chain):
                 return chain in pins
+            members = [layers[index][1] for index in chain]
             if not any(entries[index] for index in chain):
-                return self.fuses([layers[index][1] for index in chain])
-            return group(chain) is not None
+                return self.fuses(members)
+            if (found := group(chain)) is None:
+                return False
+            return bool(legal_part(Problem.joining(members), self._capped(found[0]), self._target)) or self.fuses(
+                members
+            )
 
         lineup: dict[Unit, Config] = {}
         notes: dict[str, list[str]] = {}
@@ -117,15 +124,40 @@ class Chooser:
         entry = entries[0]
         if len(entries) == 1 and len(self._groups.get(entry.group, ())) > 1:
             return self.default(problem), ("cannot run fused as it says, and use defaults", f"(group {entry.group})")
-        config = replace(entry.config, threads=min(entry.threads, self.threads))
+        config = self._capped(entry)
         try:
             schedule(problem.chain, config, self._target)
         except AutotuneError as error:
-            return self.default(problem), ("have settings that cannot run, and use defaults", f"({error})")
+            if kept := legal_part(problem, config, self._target):
+                return kept, ("have knobs that cannot run, and use defaults for those", f"({error})")
+            usual = self.default(problem)
+            other = legal_part(problem, replace(usual, threads=config.threads), self._target) or usual
+            return other, ("have an algorithm that cannot run, and use the default one", f"({error})")
         if entry.shape != problem.shape:
             particulars = f"({problem.shape}, tuned as {entry.shape})"
             return config, ("were tuned at another size, and borrow the nearest", particulars)
+        # An entry with no knobs at all, or a pin, leaves them open on purpose.
+        known = defaults(config.algorithm, problem.chain, config.threads, self._target)
+        if config.knobs and not entry.pinned and (missing := sorted(known.keys() - config.params.keys())):
+            return config, (_LACKS_A_KNOB, f"({config.algorithm}'s {missing[0]})")
         return config, None
+
+    def _capped(self, entry: PlanLayer) -> Config:
+        return replace(entry.config, threads=min(entry.threads, self.threads))
+
+
+def legal_part(problem: Problem, config: Config, target: Target) -> Config | None:
+    """The same algorithm and threads, with those of the knobs that can still run. None if the algorithm cannot."""
+    if (algorithm := ALGORITHMS.get(config.algorithm)) is None:
+        return None
+    valid = tuple(knob for knob in config.knobs if not algorithm.fault(*knob))
+    if Candidate.settle(problem, whole := replace(config, knobs=valid), target):
+        return whole
+    kept = replace(config, knobs=())
+    for knob in valid:
+        if Candidate.settle(problem, more := replace(kept, knobs=(*kept.knobs, knob)), target):
+            kept = more
+    return kept if Candidate.settle(problem, kept, target) else None
 
 
 def _filter(shape: ConvShape) -> tuple[int, ...]:

@@ -35,6 +35,8 @@ class Proposals:
 
     def tell(self, config: Config, cost: float) -> None:
         """As far as its values are in the space."""
+        if config.algorithm not in self._choices:
+            return
         given = {f"{config.algorithm}.{knob}": value for knob, value in config.knobs}
         given |= {"algorithm": config.algorithm, "threads": config.threads}
         spread: dict[str, BaseDistribution] = {
