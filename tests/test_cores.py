@@ -41,6 +41,19 @@ def test_arm_cores_go_by_part_and_capacity(sysfs):
     assert cores.core_type({0, 1, 2}) == "2 of part 0xd05 capacity 400 + 1 of part 0xd0b capacity 1024"
 
 
+def test_an_offline_core_is_no_other_kind(sysfs):
+    write(sysfs / "devices/system/cpu/cpu0", {"regs/identification/midr_el1": "0x410fd421", "cpu_capacity": 1024})
+    write(sysfs / "devices/system/cpu/cpu1", {"online": 0, "cpu_capacity": 1024})
+    assert cores.core_type({0}) == ""
+
+
+@pytest.mark.parametrize(("switch", "off"), [("cpufreq/boost", 0), ("intel_pstate/no_turbo", 1)])
+def test_boost_that_is_turned_off_is_a_power_mode(sysfs, switch, off):
+    for value, mode in (1 - off, ""), (off, "boost off"):
+        write(sysfs / "devices/system/cpu", {switch: value})
+        assert cores.clock({0}) == (0, mode)
+
+
 def test_a_held_or_capped_clock_and_a_power_mode_each_make_another_machine(sysfs):
     policy, seen = cpufreq(sysfs, allowed_cpus()), [this_machine(host_target())]
     for folder, files in (

@@ -15,6 +15,7 @@ from autotune import AutotuneError, AutotuneWarning
 from autotune.energy import rails as rail_files
 from autotune.energy.command import watts_in
 from autotune.energy.estimate import Estimate, Given, fitted
+from autotune.energy.hwmon import open_hwmon
 from autotune.energy.meters import gauge_for
 from autotune.problem import Config, ConvShape, Problem, Reading, Trial
 
@@ -128,6 +129,24 @@ def test_a_power_supply_s_output_is_part_of_its_input(sysfs):
     write(sysfs / "class/hwmon/hwmon0", {"name": "pmbus", **files})
     with gauge_for("auto", ()) as gauge:
         assert gauge.rails == "pmbus/pin"
+
+
+def test_a_disabled_channel_is_not_read(sysfs):
+    files = {"power1_input": "", "power1_enable": 0, "power2_input": 9, "power2_enable": 1}
+    write(sysfs / "class/hwmon/hwmon0", {"name": "chip", **files})
+    with gauge_for("hwmon", ()) as gauge:
+        assert gauge.rails == "chip/power2"
+
+
+@pytest.mark.parametrize(("currents", "rail", "watts"), [(["iout1"], "vout1", 1), (["iin", "iout1"], "vin", 12)])
+def test_pmbus_volts_and_amps_are_paired_by_their_labels(sysfs, currents, rail, watts):
+    files = {"name": "pmbus", "in1_label": "vin", "in1_input": 12000, "in2_label": "vout1", "in2_input": 1000}
+    for channel, label in enumerate(currents, 1):
+        files |= {f"curr{channel}_label": label, f"curr{channel}_input": 1000}
+    write(sysfs / "class/hwmon/hwmon0", files)
+    meter = open_hwmon(())
+    meter.start()
+    assert (meter.stop(), meter.rails) == (pytest.approx(watts), (f"pmbus/{rail}",))
 
 
 def test_hwmon_counters_at_10_hz(supply, sysfs):

@@ -12,7 +12,8 @@ from autotune.energy.rails import Rail, RailMeter
 
 # Chips that watch a graphics card, a battery, a drive or a port. They are used only if --rails names them.
 _ELSEWHERE = re.compile(r"(amdgpu|radeon|nouveau|i915|xe$|bat|acad|adp|ac\d*$|nvme|ucsi|mlx|tcpm)", re.IGNORECASE)
-_TOTAL = re.compile(r"total|socket|package|system|(^|_)p?in$", re.IGNORECASE)
+_TOTAL = re.compile(r"total|socket|package|system|(^|_)[pv]?in$", re.IGNORECASE)
+_PMBUS_VOLTAGE = re.compile("v(in|out|cap|mon)[0-9]*")
 _JETSON_TOTALS = "POM_5V_IN", "VDD_IN"
 _AGX_ORIN = "VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"  # its fourth rail is part of the last of these
 
@@ -62,7 +63,7 @@ def _jetson_rails(root: Path) -> Iterator[Rail]:
 def _channels(folder: Path) -> Iterator[Rail]:
     """Of the best kind that the chip has, as its other kinds would be the same rails again."""
     for kind, ending in ("energy", "input"), ("power", "input"), ("power", "average"):
-        if files := sorted(folder.glob(f"{kind}[0-9]*_{ending}"), key=sysfs.natural):
+        if files := sorted(filter(_is_enabled, folder.glob(f"{kind}[0-9]*_{ending}")), key=sysfs.natural):
             for path in files:
                 channel = path.name.partition("_")[0]
                 label, period_s = sysfs.text(folder / f"{channel}_label") or channel, _period_s(folder, channel)
@@ -73,11 +74,20 @@ def _channels(folder: Path) -> Iterator[Rail]:
 
 def _products(folder: Path, channels: range) -> Iterator[Rail]:
     """Millivolts times milliamps."""
+    currents = {sysfs.text(folder / f"curr{channel}_label"): channel for channel in channels}
     for channel in channels:
-        files = folder / f"in{channel}_input", folder / f"curr{channel}_input"
         label = sysfs.text(folder / f"in{channel}_label") or f"in{channel}"
-        if all(map(Path.exists, files)) and label.upper() != "NC" and sysfs.text(folder / f"in{channel}_enable") != "0":
+        # PMBus counts voltages and currents apart, so only the labels tell that "vout1" goes with "iout1".
+        is_pmbus = _PMBUS_VOLTAGE.fullmatch(label) and any(currents)
+        current = currents.get(f"i{label[1:]}") if is_pmbus else channel
+        files = folder / f"in{channel}_input", folder / f"curr{current}_input"
+        if current and all(path.exists() and _is_enabled(path) for path in files) and label.upper() != "NC":
             yield Rail(label, files, 1e-6, period_s=_period_s(folder, f"power{channel}"))
+
+
+def _is_enabled(path: Path) -> bool:
+    """A disabled channel keeps its files, and reading them fails."""
+    return sysfs.text(path.with_name(f"{path.name.partition('_')[0]}_enable")) != "0"
 
 
 def _period_s(folder: Path, channel: str) -> float:

@@ -31,7 +31,8 @@ def _kinds(root: Path) -> dict[int, str]:
     for folder in root.glob("devices/system/cpu/cpu[0-9]*"):
         midr, capacity = sysfs.text(folder / "regs/identification/midr_el1"), sysfs.text(folder / "cpu_capacity")
         part = f"part {int(midr, 16) >> 4 & 0xFFF:#05x}" if re.fullmatch("0x[0-9a-fA-F]+", midr) else ""
-        if folder.name[3:].isdecimal() and (part or capacity):
+        # An offline core loses its part number, but may keep its capacity.
+        if folder.name[3:].isdecimal() and (part or capacity) and sysfs.text(folder / "online") != "0":
             named[int(folder.name[3:])] = " ".join(filter(None, (part, capacity and f"capacity {capacity}")))
     return named
 
@@ -64,6 +65,9 @@ def clock(cpus: Set[int]) -> tuple[int, str]:
             states.append(("up to", round(most / 1e3) * (most < kilohertz(policy, "cpuinfo_max_freq"))))
     held = states[0][1] if len(set(states)) == 1 and states[0][0] == "held at" else 0
     modes = [] if held else [f"{how} {megahertz} MHz" for how, megahertz in dict.fromkeys(states) if megahertz]
+    folder = sysfs.root() / "devices/system/cpu"
+    if sysfs.text(folder / "cpufreq/boost") == "0" or sysfs.text(folder / "intel_pstate/no_turbo") == "1":
+        modes.append("boost off")
     if mode := re.search("pmode:0*([0-9]+)", sysfs.text(sysfs.root().parent / "var/lib/nvpmodel/status")):
         modes.append(f"nvpmodel {mode[1]}")
     if profile := sysfs.text(sysfs.root() / "firmware/acpi/platform_profile"):
