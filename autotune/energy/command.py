@@ -12,7 +12,7 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from autotune.energy.meter import Meter, MeterError
 
@@ -24,6 +24,8 @@ _PATIENCE_S = 12  # for its first two readings
 _PAUSE_S = 0.1  # before it is run again
 _MOST_FAILURES = 3  # runs in a row that give no reading
 _LONGEST_LINE = 4096
+# It is told each run's process group, and ends the last when its input closes, as that does after a `kill -9`.
+_GUARD = 'while read -r line; do group=$line; done; [ -z "$group" ] || kill -s KILL -- "-$group"'
 
 
 def watts_in(line: str) -> float | None:
@@ -31,6 +33,26 @@ def watts_in(line: str) -> float | None:
     found = _READING.findall(line)
     found = [pair for pair in found if pair[1]][:1] or found
     return float(found[0][0].replace(",", ".")) * _UNITS[found[0][1].lower()] if len(found) == 1 else None
+
+
+@contextlib.contextmanager
+def _guarding() -> Iterator[Callable[[object], None]]:
+    try:
+        guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD], bufsize=0, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
+        )
+    except OSError:  # an image may have no shell
+        yield lambda _: None
+        return
+
+    def tell(group: object) -> None:
+        assert guard.stdin
+        with contextlib.suppress(OSError):
+            guard.stdin.write(f"{group}\n".encode())
+
+    with guard:
+        yield tell
+        guard.kill()  # a fork of this process may hold its input open
 
 
 class CommandMeter(Meter):
@@ -91,6 +113,10 @@ class CommandMeter(Meter):
         raise MeterError(self._failure or f"printed no two readings in {waited:.0f} s ({said})")
 
     def _read(self) -> None:
+        with _guarding() as guard:
+            self._repeat(guard)
+
+    def _repeat(self, guard: Callable[[object], None]) -> None:
         failures = 0
         while True:
             with self._lock:
@@ -105,7 +131,9 @@ class CommandMeter(Meter):
                     self._failure = f"cannot run {self._arguments[0]!r} ({getattr(error, 'strerror', error)})"
                     return
             with process:
+                guard(process.pid)
                 readings = self._listen(process)
+            guard("")
             if process.returncode and readings == 1:  # the number was part of an error message
                 readings = 0
                 with self._lock:

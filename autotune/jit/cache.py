@@ -1,6 +1,7 @@
 """Object code kept between uses: in memory, and on disk where a folder is given."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import os
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import llvmlite
 
+from autotune.errors import warn
 from autotune.jit.compiler import object_code
 from autotune.jit.function import Routine
 from autotune.jit.target import Target
 
 _DIGEST_BYTES = 32
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class CodeCache:
@@ -30,8 +33,11 @@ class CodeCache:
         symbol = routine.symbol
         if not self.has(symbol):
             self.objects[symbol] = object_code(routine, self.target)
-            with contextlib.suppress(OSError):
+            try:
                 self.write(symbol, self.objects[symbol])
+            except OSError as error:
+                if error.errno in _NO_ROOM:  # a read-only cache is that way on purpose
+                    _warn_once(self.folder, error.strerror)
         return self.objects[symbol]
 
     def has(self, symbol: str) -> bool:
@@ -43,12 +49,11 @@ class CodeCache:
         if self.folder is None:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
-        draft = self.folder / f".{uuid.uuid4().hex}"
+        entry = self._checksum(symbol, code) + code
         try:
-            draft.write_bytes(self._checksum(symbol, code) + code)
-            os.replace(draft, self.folder / symbol)
-        finally:
-            draft.unlink(missing_ok=True)
+            _link_when_whole(self.folder, symbol, entry)
+        except (OSError, AttributeError):  # the name is taken, or the system has no files without names
+            _rename_when_whole(self.folder, symbol, entry)
 
     def _read(self, symbol: str) -> bytes | None:
         if self.folder is None:
@@ -62,6 +67,31 @@ class CodeCache:
 
     def _checksum(self, symbol: str, code: bytes) -> bytes:
         return hashlib.sha256(f"{self._key} {symbol}".encode() + code).digest()
+
+
+def _link_when_whole(folder: Path, name: str, data: bytes) -> None:
+    """Until then the file has no name, so a process that is killed leaves nothing."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, place := os.open(folder, os.O_PATH))
+        file = stack.enter_context(open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb"))
+        file.write(data)
+        file.flush()
+        # Python follows the link in /proc only if it is given a folder's descriptor.
+        os.link(f"/proc/self/fd/{file.fileno()}", name, dst_dir_fd=place)
+
+
+def _rename_when_whole(folder: Path, name: str, data: bytes) -> None:
+    draft = folder / f".{uuid.uuid4().hex}"
+    try:
+        draft.write_bytes(data)
+        os.replace(draft, folder / name)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn_once(folder: Path | None, cause: str | None) -> None:
+    warn(f"the code cache {str(folder)!r} cannot be written ({cause}), so each start compiles again: free some space")
 
 
 @functools.cache

@@ -8,24 +8,17 @@ from pathlib import Path
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe
 from autotune.store import derived, schema
-from autotune.store.connection import connect, explaining_errors, prepared
-
-_WAIT_S = 5
-_LOG_MODE = slice(18, 20), b"\2\2"  # in the file's header
+from autotune.store.connection import explaining_errors, prepared
+from autotune.store.opening import reading
 
 
 @contextmanager
 def stored_tables(path: StrPath) -> Iterator[sqlite3.Connection]:
     """For the tables that every format has. Reading those runs none of the file's own SQL."""
     name = describe(path, "database")
-    with explaining_errors(name), _opened(Path(path), name) as connection:
-        connection.execute("PRAGMA trusted_schema = OFF")
-        connection.execute("BEGIN")
+    with _checked(path, name) as connection:
         if not schema.checked_version(connection, name):
             raise AutotuneError(f"{name} is empty: check the path, or run tune-network to fill it")
-        for table in schema.first_columns():
-            if not _is_plain(connection, table):
-                raise AutotuneError(f"{name} is damaged or was altered (see its table {table}): restore a copy")
         yield connection
 
 
@@ -33,7 +26,7 @@ def stored_tables(path: StrPath) -> Iterator[sqlite3.Connection]:
 def current_views(path: StrPath) -> Iterator[sqlite3.Connection]:
     """For the views as this release has them. A file that is behind is brought up to date in a private copy."""
     name = describe(path, "database")
-    with stored_tables(path) as connection:
+    with _checked(path, name) as connection:
         if schema.is_latest(connection, name) and derived.is_fresh(connection):
             connection.rollback()
             yield connection
@@ -52,29 +45,13 @@ def current_views(path: StrPath) -> Iterator[sqlite3.Connection]:
 
 
 @contextmanager
-def _opened(path: Path, name: str) -> Iterator[sqlite3.Connection]:
-    if not path.exists():
-        raise AutotuneError(f"{name} does not exist: check the path, or run tune-network to create it")
-    # SQLite would create the missing log, or fail in a read-only folder. With none, the file is all there is.
-    is_alone, written = _lacks_its_log(path), path.stat().st_mtime_ns
-    try:
-        with closing(connect(path, name, "mode=ro&immutable=1" if is_alone else "mode=ro", _WAIT_S)) as connection:
-            yield connection
-    except sqlite3.OperationalError as error:
-        if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_READONLY_ROLLBACK:
-            raise AutotuneError(f"{name} was left in mid-write: run tune-network on it to recover it") from error
-        raise
-    if is_alone and path.stat().st_mtime_ns != written:
-        raise AutotuneError(f"{name} changed while it was read: try again")
-
-
-def _lacks_its_log(path: Path) -> bool:
-    """As a copy taken during tuning does."""
-    if not path.is_file() or Path(f"{path.resolve()}-wal").exists():
-        return False
-    place, mark = _LOG_MODE
-    with path.open("rb") as file:
-        return file.read(place.stop)[place] == mark
+def _checked(path: StrPath, name: str) -> Iterator[sqlite3.Connection]:
+    """It may have no tables yet, if a tuner is creating it or was killed while it did."""
+    with explaining_errors(name), reading(Path(path), name) as connection:
+        for table in schema.first_columns() if schema.checked_version(connection, name) else ():
+            if not _is_plain(connection, table):
+                raise AutotuneError(f"{name} is damaged or was altered (see its table {table}): restore a copy")
+        yield connection
 
 
 def _is_plain(connection: sqlite3.Connection, table: str) -> bool:

@@ -4,7 +4,7 @@ import sqlite3
 import time
 import uuid
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Self
@@ -13,11 +13,12 @@ from autotune.files import StrPath, describe
 from autotune.machine import Limits, Machine
 from autotune.problem import Problem, Trial
 from autotune.store import contents, derived, rows, schema, sweeps, tables
-from autotune.store.connection import connect, error_code, explaining_errors
+from autotune.store.connection import beside, connect, error_code, explaining_errors, size_of
 from autotune.store.sweeps import Point, Result, SweepRow
 
 _WAIT_S = 120  # a tuner must outlast a merge or a prune of millions of rows
 _CACHE_KB = 128 << 10  # at most: those two visit the index of uids in random order
+_MOST_LOG_BYTES = 4 << 20
 
 
 class Store:
@@ -35,6 +36,7 @@ class Store:
             with suppress(FileExistsError):
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
             self._connection = connect(Path(path), self._name, "mode=rwc", _WAIT_S)
+            self._path = beside(Path(path), "")
             try:
                 self._prepare()
             except BaseException:
@@ -106,6 +108,8 @@ class Store:
     def transaction(self) -> Iterator[sqlite3.Connection]:
         """All of the changes happen or none, and the views agree with them."""
         with explaining_errors(self._name), self._connection:
+            if size_of(beside(self._path, "-wal")) > _MOST_LOG_BYTES:
+                self._fold_log()
             self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
             derived.refresh(self._connection)
@@ -123,11 +127,20 @@ class Store:
         # Starting the log writes to the file, so find out first whose it is.
         schema.checked_version(self._connection, self._name)
         self._start_log()
-        self._connection.execute("PRAGMA synchronous = NORMAL")
+        for setting in "synchronous = NORMAL", "wal_autocheckpoint = 0", "journal_size_limit = 0":
+            self._connection.execute(f"PRAGMA {setting}").fetchall()
         self._connection.execute(f"PRAGMA cache_size = -{_CACHE_KB}")
         with self.transaction() as connection:
             schema.migrate(connection, self._name)
             derived.adopt_kernels(connection)
+
+    def _fold_log(self) -> None:
+        """With the write lock held, unlike SQLite's own way. Before 3.51.3, that can lose pages if another writes."""
+        with self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            # If the file cannot grow, the rows are as safe in the log.
+            with suppress(sqlite3.Error), closing(connect(self._path, self._name, "mode=rw", 0)) as other:
+                other.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def _start_log(self) -> None:
         # When two connections change the mode at once, SQLite fails one without waiting.
