@@ -1,6 +1,7 @@
 """Models with external data, and models that are damaged, invalid or unsupported."""
 
 import contextlib
+import os
 import random
 
 import numpy as np
@@ -54,6 +55,51 @@ def test_external_data_outside_the_models_folder(tmp_path):
     (tmp_path / "inner/m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(AutotuneError, match="outside the model's folder"):
         Session(tmp_path / "inner/m.onnx")
+
+
+def holding(tensor, place):
+    """A model whose output is the one value of `tensor`."""
+    net, inner = Net(), Net()
+    sparse = helper.make_sparse_tensor(tensor, numpy_helper.from_array(np.array([0])), [1])
+    if place in ("attribute", "sparse attribute"):
+        return net.model(net.Constant(**{"value": tensor} if place == "attribute" else {"sparse_value": sparse}))
+    if place == "function":
+        model, body = net.model(net.F(domain="f")), [helper.make_node("Constant", [], ["y"], value=tensor)]
+        model.opset_import.add(domain="f", version=1)
+        model.functions.append(helper.make_function("f", "F", [], ["y"], body, model.opset_import))
+        return model
+    graph = inner.graph(inner.Identity(tensor.name))
+    graph.sparse_initializer.append(sparse) if "sparse" in place else graph.initializer.append(tensor)
+    if "subgraph" in place:
+        return net.model(net.If(True, then_branch=graph, else_branch=graph))
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)])
+
+
+@pytest.mark.parametrize(
+    "place", ["initializer", "sparse", "attribute", "sparse attribute", "subgraph", "sparse in a subgraph", "function"]
+)
+def test_every_tensor_stays_inside_the_folder(tmp_path, monkeypatch, place):
+    def session(location):
+        tensor = onnx.TensorProto(name="t", data_type=1, dims=[1], data_location=onnx.TensorProto.EXTERNAL)
+        tensor.external_data.add(key="location", value=str(location))
+        tensor.external_data.add(key="conv-autotune:place", value="0 4")
+        (home / "m.onnx").write_bytes(holding(tensor, place).SerializeToString())
+        return Session(home / "m.onnx")
+
+    monkeypatch.chdir(tmp_path)
+    (home := tmp_path / "home").mkdir()
+    np.float32(7).tofile(home / "data")
+    np.float32(13).tofile(tmp_path / "data")
+    (home / "link").symlink_to(tmp_path / "data")
+    (home / "up").symlink_to(tmp_path)
+    os.mkfifo(home / "pipe")
+    assert session("data").run(None, {}) == [7]
+    for location in "../data", tmp_path / "data", "link", "up/data":
+        with pytest.raises(AutotuneError, match="outside the model's folder"):
+            session(location)
+    for location, message in ("pipe", "a pipe"), ("da\0ta", "no file's name"):
+        with pytest.raises(AutotuneError, match=message):
+            session(location)
 
 
 def test_file_rewritten_under_a_session(tmp_path):

@@ -1,0 +1,41 @@
+"""A quick, seeded part of the campaign in fuzzing.py, and that the campaign sees each kind of fault."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import fuzzing
+
+
+def python(*arguments):
+    folder = Path(fuzzing.__file__).parent
+    paths = {"PYTHONPATH": os.pathsep.join(map(str, (folder, folder.parent)))}
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=os.environ | paths)
+
+
+def test_mutated_inputs_give_results_or_our_errors():
+    # The standard's cases take several seconds to collect.
+    ended = python(fuzzing.__file__, "--count", "400", "--without", "operator")
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert len(ended.stdout.splitlines()) == 13
+    assert re.search(r"all: .* \d\d ran natively, \d+ refused, \d\d result", ended.stdout)
+
+
+def test_faults_are_caught():
+    cases = """
+import os, fuzzing, autotune
+uses = lambda: 1 / 0, os.abort, lambda: sum(range(10**15)), lambda: bytearray(2**32), lambda: autotune.Session(1), int
+for outcome, detail in fuzzing.outcomes([(lambda _, use=use: use, 0) for use in uses], seconds=1):
+    print(outcome, *detail.splitlines()[-1:])
+"""
+    assert python("-c", cases).stdout.splitlines() == [
+        "FAULT ZeroDivisionError: division by zero",
+        f"FAULT it died with {-signal.SIGABRT}",
+        "FAULT it hung",
+        "FAULT MemoryError",
+        "refused",
+        "result",
+    ]
