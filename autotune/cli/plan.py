@@ -40,10 +40,10 @@ def show(path: str, format: str) -> None:
     Example:
       autotune plan show model.plan.json --format csv
     """
-    from autotune.report.plan import facts, layer_table
+    from autotune.report.plan import detailed_table, facts
 
     found = Plan.load(path)
-    click.echo(layer_table(found, format, is_detailed=True))
+    click.echo(detailed_table(found, format))
     options.below_table(facts(found), format)
 
 

@@ -2,6 +2,8 @@
 
 import os
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from autotune.cli import options
 from autotune.errors import AutotuneError, NewerFormatError, warn
 from autotune.files import check_apart, check_writable, names_descriptor, read_bytes
 from autotune.graph.networks import NAMES
+from autotune.machine import Machine
 from autotune.plan import Plan
 from autotune.plans import folder
 from autotune.problem import DEFAULT_BUDGET_SECONDS
@@ -25,6 +28,7 @@ Examples:
   tune-network resnet18
   tune-network model.onnx --threads 2 --input-shape 1,3,320,320 -o model.plan.json
   tune-network model.onnx --max-latency 40 --cpus 4-7
+  tune-network model.onnx --cluster tcp://10.0.0.1:8786 -o plans/
   tune-network layers.csv --format csv
 """
 
@@ -63,41 +67,80 @@ Examples:
 @options.energy
 @options.cpus
 @click.option("--space", "spaces", multiple=True, metavar="FILE", help="A TOML file that overrides knobs' values.")
+@click.option(
+    "--cluster", metavar="ADDRESS", help="Tune on a trusted Dask cluster's workers, for each kind of machine there."
+)
 @options.format
-def tune(output: str | None, input_shapes: tuple[str, ...], algorithms: str | None, format: str, **given: Any) -> None:
+def tune(
+    output: str | None,
+    input_shapes: tuple[str, ...],
+    algorithms: str | None,
+    cluster: str | None,
+    format: str,
+    **given: Any,
+) -> None:
     started = time.perf_counter()
-    from autotune import folders
-
-    output = f"{Path(given['model']).stem}.plan.json" if output is None else output
-    if home := folder.is_folder(output) and output:
-        output = str(_place_in(output, given["model"], given["cpus"]))
-    check_writable(output, "plan")
-    read = given["model"], given["db"] or folders.default_database(), given["weights"], given["cost_model"]
-    check_apart(output, "plan", [*read, *given["spaces"]])
     sizes, names = options.sizes(input_shapes), None if algorithms is None else algorithms.split(",")
+    places = _Places(output, given)
+    if cluster is None:
+        [existing] = places.settle([_this_machine(given["cpus"]) if places.is_folder else None])
 
     from autotune.report.plan import layer_table
     from autotune.report.tuning import summary
-    from autotune.tuning.api import Request, run
+    from autotune.tuning.request import Request
 
-    outcome = run(
-        Request(
-            input_shapes=sizes, algorithms=names, existing=_existing(output) or home or None, progress=True, **given
-        ),
-        started,
-    )
-    outcome.plan.save(output)
-    click.echo(layer_table(outcome.plan, format))
-    options.below_table(summary(outcome, output), format)
+    request = Request(input_shapes=sizes, algorithms=names, existing=None, progress=True, **given)
+    if cluster is None:
+        from autotune.tuning.api import run
+
+        outcomes = [run(replace(request, existing=existing), started)]
+    else:
+        from autotune.fleet.api import run_on_cluster
+
+        outcomes = run_on_cluster(request, cluster, started, places.settle)
+    for outcome, path in zip(outcomes, places.paths, strict=True):
+        outcome.plan.save(path)
+    click.echo(layer_table([outcome.plan for outcome in outcomes], format, names_machines=cluster is not None))
+    for outcome, path in zip(outcomes, places.paths, strict=True):
+        options.below_table(summary(outcome, path, names_machine=cluster is not None), format)
 
 
-def _place_in(output: str, model: str, cpus: str | None) -> Path:
+class _Places:
+    """Where the plans go."""
+
+    def __init__(self, output: str | None, given: Mapping[str, Any]) -> None:
+        from autotune.folders import default_database
+
+        self._output, self._model, self.is_folder = output, Path(given["model"]), folder.is_folder(output)
+        self._read = [given["model"], given["db"] or default_database(), given["weights"], given["cost_model"]]
+        self._read += given["spaces"]
+        self.paths: list[str] = []
+
+    def settle(self, machines: Sequence[Machine | None]) -> list[Plan | None]:
+        """Gives the plan that each machine's starts from. Only a folder needs to know the machines."""
+        usual = f"{self._model.stem}{'.plan.json' if len(machines) == 1 else f'.plans{os.sep}'}"
+        output, plans = usual if self._output is None else self._output, []
+        if len(machines) > 1 and not folder.is_folder(output):
+            raise AutotuneError(
+                f"the cluster has {len(machines)} kinds of machine, each with a plan of its own: "
+                "give -o a folder, such as plans/"
+            )
+        for machine in machines:
+            home = machine if folder.is_folder(output) else None
+            self.paths.append(path := str(folder.place_in(output, home, self._model.name)) if home else output)
+            check_writable(path, "plan")
+            check_apart(path, "plan", self._read)
+            plans.append(_existing(path) or (folder.earlier_in(output, home, self._model.name) if home else None))
+        return plans
+
+
+def _this_machine(cpus: str | None) -> Machine:
     from autotune.engine.affinity import checked_cpus, pinned
     from autotune.engine.system import this_machine
     from autotune.jit.target import host_target
 
     with pinned(checked_cpus(cpus)):
-        return folder.place_in(output, this_machine(host_target()), Path(model).name)
+        return this_machine(host_target())
 
 
 def _existing(path: str) -> Plan | None:

@@ -40,9 +40,9 @@ def cgroup_quotas(memberships: str) -> list[float]:
             if not controllers:
                 fields = sysfs.text(root / folder / "cpu.max").split()
             elif "cpu" in controllers.split(","):
-                fields = [
-                    sysfs.text(root / controllers / folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")
-                ]
+                # Some kernels list "cpuacct,cpu" for what is mounted as "cpu,cpuacct", with a link named "cpu".
+                mount = next(filter(os.path.isdir, (root / controllers, root / "cpu,cpuacct")), root / "cpu")
+                fields = [sysfs.text(mount / folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
             if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
                 quotas.append(int(fields[0]) / int(fields[1]))
     return quotas
@@ -50,21 +50,22 @@ def cgroup_quotas(memberships: str) -> list[float]:
 
 def default_threads() -> int:
     """One for each usable physical core: a core's second hardware thread shares its FMA units."""
-    return min(len(_by_core()), usable_cores())
+    return min(len(allowed_cores()), usable_cores())
 
 
 def first_cpus(count: int) -> list[int]:
     """Of those that are allowed, each on a core of its own while there are any."""
-    turns = itertools.zip_longest(*_by_core())
+    turns = itertools.zip_longest(*allowed_cores().values())
     return [cpu for turn in turns for cpu in turn if cpu is not None][:count]
 
 
-def _by_core() -> list[list[int]]:
+def allowed_cores() -> dict[str, list[int]]:
+    """The allowed processors of each physical core, by a name that is the same in every process."""
     cores: dict[str, list[int]] = {}
     for cpu in sorted(allowed_cpus()):
         siblings = sysfs.text(sysfs.root() / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         cores.setdefault(siblings or str(cpu), []).append(cpu)
-    return list(cores.values())
+    return cores
 
 
 def this_machine(target: Target) -> Machine:

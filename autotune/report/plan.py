@@ -1,9 +1,10 @@
 """A plan as a table of layers, and the lines that go below it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from autotune import sysfs
+from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer, TunedSize, grouped
 from autotune.report.tables import render, rounded
 
@@ -13,17 +14,23 @@ _COLUMNS = (
 )
 
 
-def layer_table(plan: Plan, format: str, is_detailed: bool = False) -> str:
+def layer_table(plans: Sequence[Plan], format: str, names_machines: bool = False) -> str:
     """Layers that run fused share a group, and each shows the whole group's figures."""
-    flops = {place: problem.flops for problem, unit in grouped(plan.layers) for place in unit}
-    rows = [_row(layer, flops[place], is_detailed) for place, layer in enumerate(plan.layers)]
-    if not is_detailed:
-        return render(_COLUMNS, rows, format)
-    detailed = (
+    rows = ([*[plan.machine.fingerprint] * names_machines, *row] for plan in plans for row in _rows(plan, False))
+    return render((*["machine"] * names_machines, *_COLUMNS), rows, format)
+
+
+def detailed_table(plan: Plan, format: str) -> str:
+    rows = (
         [number, *row, layer.pinned or (None if format == "table" else False), json.dumps(layer.config.params)]
-        for number, (layer, row) in enumerate(zip(plan.layers, rows, strict=True), 1)
+        for number, (layer, row) in enumerate(zip(plan.layers, _rows(plan, True), strict=True), 1)
     )
-    return render(("number", *_COLUMNS, "pinned", "params"), detailed, format)
+    return render(("number", *_COLUMNS, "pinned", "params"), rows, format)
+
+
+def _rows(plan: Plan, is_exact: bool) -> list[list[object]]:
+    flops = {place: problem.flops for problem, unit in grouped(plan.layers) for place in unit}
+    return [_row(layer, flops[place], is_exact) for place, layer in enumerate(plan.layers)]
 
 
 def _row(layer: PlanLayer, flops: int, is_exact: bool) -> list[object]:
@@ -35,13 +42,16 @@ def _row(layer: PlanLayer, flops: int, is_exact: bool) -> list[object]:
 
 
 def facts(plan: Plan) -> Iterator[str]:
-    machine = plan.machine
     deadline = f" within {plan.max_latency_ms:g} ms" if plan.max_latency_ms else ""
     cpus = f", on processors {sysfs.cpus_text(plan.cpus)}" if plan.cpus else ""
     yield f"{plan.model or 'The model'}: for {plan.objective}{deadline}, with a thread limit of {plan.threads}{cpus}"
-    kind = f"{machine.cpu} ({machine.microarchitecture}, {machine.isa})"
-    yield f"Machine {machine.fingerprint}: {kind}, {machine.cores} usable cores"
+    yield machine_line(plan.machine)
     yield from map(network_line, plan.sizes)
+
+
+def machine_line(machine: Machine) -> str:
+    kind = f"{machine.cpu} ({machine.microarchitecture}, {machine.isa})"
+    return f"Machine {machine.fingerprint}: {kind}, usable cores: {machine.cores}"
 
 
 def network_line(size: TunedSize) -> str:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 
-from autotune.report.plan import network_line
+from autotune.report.plan import machine_line, network_line
 from autotune.tuning.finals import Verdict
 from autotune.tuning.outcome import Outcome
 
 
-def summary(outcome: Outcome, path: str) -> Iterator[str]:
+def summary(outcome: Outcome, path: str, names_machine: bool = False) -> Iterator[str]:
+    if names_machine:
+        yield machine_line(outcome.plan.machine)
     for size, verdict in zip(outcome.plan.sizes, outcome.verdicts, strict=True):
         yield network_line(size)
         if verdict:

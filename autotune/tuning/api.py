@@ -1,64 +1,24 @@
 """`autotune.tune`, and the run behind both it and the command."""
 
-import math
 import os
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
-from numbers import Real
 
-from autotune import folders
 from autotune.energy import meters
-from autotune.energy.estimate import Given
 from autotune.engine import system
-from autotune.engine.affinity import CpuList, checked_cpus, pinned
-from autotune.errors import AutotuneError, warn
+from autotune.engine.affinity import CpuList, pinned
+from autotune.errors import AutotuneError
 from autotune.files import StrPath
 from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.target import host_target
 from autotune.plan import Plan, plan_from
 from autotune.plans import folder
-from autotune.predict.hardware import Hardware
-from autotune.predict.model_file import chosen_model
-from autotune.predict.space import Space
-from autotune.problem import DEFAULT_BUDGET_SECONDS, checked_seed, checked_threads
-from autotune.store import Store
-from autotune.tuning.objective import OBJECTIVES, Objective
 from autotune.tuning.outcome import Outcome
-from autotune.tuning.power import Power
-from autotune.tuning.running import checked_budget, running
-from autotune.tuning.setting import Setting
+from autotune.tuning.request import CLOSING_SECONDS, Order, Request
+from autotune.tuning.running import running
 from autotune.tuning.tuner import Tuner
-from autotune.tuning.workload import Workload, load_workload
-
-_CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    model: ModelLike
-    threads: int | None
-    budget: float | None
-    db: StrPath | None
-    batch_size: int | None
-    input_shapes: Sequence[InputSize]
-    algorithms: Sequence[str] | None
-    objective: str | None
-    max_latency: float | None
-    meter: str
-    rails: str | Sequence[str] | None
-    static_watts: float | None
-    core_watts: float | None
-    cpus: CpuList | None
-    spaces: Sequence[StrPath]
-    weights: StrPath | None
-    exhaustive: bool
-    seed: int
-    cost_model: StrPath | None
-    existing: Plan | StrPath | None
-    progress: bool
 
 
 def tune(
@@ -130,63 +90,18 @@ def tune(
 
 def run(request: Request, started: float) -> Outcome:
     """The budget counts from `started`, on the clock of `time.perf_counter`."""
-    budget, seed = _budget(request.budget, request.exhaustive), checked_seed(request.seed)
-    (objective, limit_ms), cpus = _aim(request.objective, request.max_latency), checked_cpus(request.cpus)
-    kind, rails = meters.kind_of(request.meter), meters.rail_names(request.rails)
-    given, target = Given(request.static_watts, request.core_watts), host_target()
+    order, target, existing = Order(request), host_target(), request.existing
     with ExitStack() as stack:
-        stack.enter_context(pinned(cpus))
+        stack.enter_context(pinned(order.cpus))
         machine = system.this_machine(target)
-        threads = system.default_threads() if request.threads is None else checked_threads(request.threads)
-        if threads > machine.cores:
-            warn(f"{threads} threads cannot be timed on {machine.cores} usable cores: tuning for {machine.cores}")
-        names = None if request.algorithms is None else [str(name).strip().lower() for name in request.algorithms]
-        space = Space.load(target, min(threads, machine.cores), names, request.spaces)
-        model, existing = chosen_model(request.cost_model), request.existing
-        workload = _workload(request, space)
+        space = order.space(machine, target, system.default_threads())
         if isinstance(existing, str | os.PathLike) and folder.is_folder(existing):
-            existing = folder.earlier_in(existing, machine, workload.label)
+            existing = folder.earlier_in(existing, machine, order.workload.label)
         existing = plan_from(existing, "existing")
-        gauge = stack.enter_context(meters.gauge_for(request.meter, rails)) if budget else None
-        if rails and not budget:
-            warn("a budget of 0 opens no meter, so it uses the newest stored readings, whatever their rails")
-
-        store = stack.enter_context(Store(folders.default_database() if request.db is None else request.db))
-        store.add_network(workload.label, workload.layers)
-        hardware = Hardware.of(machine, target, store.limits(machine))
-        setting = Setting(space, hardware, model, objective, seed, Power(given, gauge, kind), limit_ms, cpus)
-        tuner = Tuner(
-            workload, setting, store, existing, stack.enter_context(running(started, budget, request.progress))
+        gauge = stack.enter_context(meters.gauge_for(request.meter, order.rails)) if order.budget else None
+        store = stack.enter_context(order.store())
+        progress = stack.enter_context(running(started, order.budget, request.progress))
+        tuner = Tuner(order.workload, order.setting(space, machine, store, gauge), store, existing, progress)
+        return (
+            tuner.run(started + order.budget - CLOSING_SECONDS, request.exhaustive) if order.budget else tuner.predict()
         )
-        return tuner.run(started + budget - _CLOSING_SECONDS, request.exhaustive) if budget else tuner.predict()
-
-
-def _workload(request: Request, space: Space) -> Workload:
-    workload = load_workload(request.model, request.batch_size, request.input_shapes, request.weights)
-    if not workload.layers:
-        warn("the model has no float32 convolution of a fixed shape, so there is nothing to tune")
-    if others := sum(space.algorithms_for(problem)[0] not in space.algorithms for _, problem in workload.layers):
-        warn(f"{' or '.join(space.algorithms)} cannot take {others} of the {len(workload.layers)} layers: direct does")
-    return workload
-
-
-def _budget(budget: float | None, exhaustive: bool) -> float:
-    if budget is None:
-        return math.inf if exhaustive else DEFAULT_BUDGET_SECONDS
-    if not checked_budget(budget) and exhaustive:
-        raise AutotuneError("an exhaustive search cannot have a budget of 0, which measures nothing: drop one of them")
-    return float(budget)
-
-
-def _aim(name: str | None, limit_ms: float | None) -> tuple[Objective, float | None]:
-    if name is not None and (not isinstance(name, str) or name not in OBJECTIVES):
-        raise AutotuneError(f"there is no objective {name!r}: choose from {', '.join(OBJECTIVES)}")
-    if limit_ms is None:
-        return OBJECTIVES[name or "time"], None
-    if isinstance(limit_ms, bool) or not isinstance(limit_ms, Real) or not 0 < limit_ms < math.inf:
-        raise AutotuneError(f"the most latency must be a number of milliseconds above 0, not {limit_ms!r}")
-    if name not in (None, "energy"):
-        raise AutotuneError(
-            f"--max-latency asks for the least energy within a deadline: leave out the objective {name}"
-        )
-    return OBJECTIVES["energy"], float(limit_ms)

@@ -20,6 +20,10 @@ class Power:
         """While it works."""
         return self._gauge if self._gauge and not self._gauge.failure else None
 
+    def reading(self, gauge: Gauge | None) -> "Power":
+        """The same choices, with the gauge of the machine that it has been sent to."""
+        return Power(self._given, gauge, self._kind)
+
     def learn(self, trials: Sequence[Trial]) -> None:
         """From this machine's metered rows, oldest first."""
         meters = [trial.reading.meter for trial in trials if trial.reading]

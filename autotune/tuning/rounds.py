@@ -4,16 +4,16 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from autotune.energy import estimate
 from autotune.errors import AutotuneError
 from autotune.learning.samples import is_current, samples
+from autotune.machine import Machine
 from autotune.predict.candidates import Candidate
 from autotune.problem import Config, Problem, Trial
-from autotune.store import Store
 from autotune.tuning.contests import Contest
 from autotune.tuning.objective import OBJECTIVES, Objective
 from autotune.tuning.refinement import MOST_ROWS, Evidence, Refinement, evidence_of
@@ -43,6 +43,18 @@ class Timer(Protocol):
     ) -> Iterator[tuple[Candidate, Trial]]: ...
 
 
+class Ledger(Protocol):
+    """What `Store` does for a search. On a fleet's worker, messages to the client stand in for it."""
+
+    def add(self, machine: Machine, *trials: Trial) -> None: ...
+
+    def trials(
+        self, machine: Machine | None = None, problems: Collection[Problem] | None = None, newest: int = -1
+    ) -> list[tuple[Machine, Trial]]: ...
+
+    def metered(self, machine: Machine, newest: int) -> list[Trial]: ...
+
+
 @dataclass(frozen=True)
 class _Spell:
     """Some time on a bench."""
@@ -60,7 +72,7 @@ class _Spell:
 
 
 class Rounds:
-    def __init__(self, contests: Sequence[Contest], setting: Setting, store: Store) -> None:
+    def __init__(self, contests: Sequence[Contest], setting: Setting, store: Ledger) -> None:
         self._contests, self._setting, self._store = contests, setting, store
         problems = [member for contest in contests for member in contest.members]
         problems += (

@@ -19,6 +19,7 @@ from autotune.predict.hardware import Hardware
 from autotune.problem import Trial
 from autotune.store import Store
 from autotune.tuning.bench import Bench
+from autotune.tuning.contests import Contest
 from autotune.tuning.existing import existing_choices, with_pins
 from autotune.tuning.finals import Finals, Proof
 from autotune.tuning.load import LoadWatch
@@ -48,6 +49,20 @@ class Tuner:
         self._existing = [existing_choices(existing, section, setting) for section in self._sections]
         self._ended_early = False
 
+    @property
+    def contests(self) -> list[Contest]:
+        return [contest for section in self._sections for contest in section.contests]
+
+    def conclude(self, ended_early: bool, exhaustive: bool) -> Outcome:
+        """From rows that other processes have just measured, with no network to race."""
+        hardware = self._setting.hardware
+        hardware = Hardware.of(self._machine, hardware.target, self._store.limits(self._machine))
+        self._setting, self._ended_early = replace(self._setting, hardware=hardware), ended_early
+        self._begin()
+        meter = self._setting.power.meter
+        self._warn_of_gaps(selection := self._selection(), exhaustive, meter[0] if meter else None)
+        return self._outcome(self._decisions([None] * len(self._sections), selection), selection)
+
     def predict(self) -> Outcome:
         """From stored rows and the cost model alone."""
         self._begin()
@@ -69,6 +84,10 @@ class Tuner:
                 self._progress(doing)
 
             decisions, selection = self._search_and_prove(workers, team, deadline, exhaustive, tick)
+        self._warn_of_gaps(selection, exhaustive, gauge.source if (gauge := setting.power.gauge) else None)
+        return self._outcome(decisions, selection)
+
+    def _warn_of_gaps(self, selection: Selection, exhaustive: bool, meter: str | None) -> None:
         searches = [search for problem, search in self._rounds.searches.items() if len(problem.chain) == 1]
         if unmeasured := sum(not search.is_measured for search in searches):
             warn(
@@ -77,15 +96,14 @@ class Tuner:
             )
         elif exhaustive and not self._ended_early:
             warn("the budget ran out before every candidate was measured: run again to go on")
-        elif (gauge := setting.power.gauge) and setting.objective.watts_power and not selection.is_metered:
+        elif meter and self._setting.objective.watts_power and not selection.is_metered:
             warn(
-                f"the budget ran out before the {gauge.source} meter had read every shape's finalists, so layers were "
+                f"the budget ran out before the {meter} meter had read every shape's finalists, so layers were "
                 "chosen by the estimate: run again, or give a larger budget"
             )
-        return self._outcome(decisions, selection)
 
     def _begin(self) -> None:
-        self._rounds = Rounds([each for s in self._sections for each in s.contests], self._setting, self._store)
+        self._rounds = Rounds(self.contests, self._setting, self._store)
         for name in sorted(self._setting.space.overridden):
             searches = self._rounds.searches.values()
             if shapes := [s.problem.shape_text for s in searches if name in s.algorithms and s.lacks(name)]:
@@ -113,8 +131,7 @@ class Tuner:
         reserve = max(min(wanted, _FINALS_SHARE * (deadline - start)), 0.7 * setup + 8 * run_seconds) * any(defaults)
         reading_seconds = setting.power.gauge.seconds + 0.1 if setting.power.gauge else 0
         racing_until = deadline - min(len(rounds.searches) * reading_seconds, _LAST_READINGS_SHARE * (deadline - start))
-        weight_floats = sum(problem.shape.weight_count for _, problem in self._workload.layers)
-        bench = Bench(workers, team, weight_floats * 3 // 2, setting.seed, setting.power)
+        bench = Bench(workers, team, self._workload.cold_floats, setting.seed, setting.power)
 
         def count() -> None:
             tick(f"{rounds.measured} trials")

@@ -55,6 +55,11 @@ class Workload:
     def layers(self) -> list[tuple[str, Problem]]:
         return [layer for section in self.sections for layer in section.layers]
 
+    @property
+    def cold_floats(self) -> int:
+        """About what its weights come to once packed."""
+        return sum(problem.shape.weight_count for _, problem in self.layers) * 3 // 2
+
 
 def load_workload(
     source: ModelLike, batch_size: int | None, sizes: Sequence[InputSize], weights: StrPath | None = None

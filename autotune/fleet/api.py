@@ -1,0 +1,84 @@
+"""One tuning run on a cluster, from a request to a plan for each kind of machine."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+from autotune.errors import AutotuneError
+from autotune.fleet.cluster import Cluster, Station
+from autotune.fleet.dispatch import Dispatch, Kind, side_by_side
+from autotune.fleet.lots import Lot, lots_of
+from autotune.fleet.station import Assignment
+from autotune.machine import Machine
+from autotune.plan import Plan
+from autotune.predict.hardware import Hardware
+from autotune.store import Store
+from autotune.tuning.outcome import Outcome
+from autotune.tuning.request import CLOSING_SECONDS, Order, Request
+from autotune.tuning.running import running
+from autotune.tuning.setting import Setting
+from autotune.tuning.tuner import Tuner
+
+_OTHER_ROWS = 1000  # of other shapes, which refine the cost model on a worker
+_CHOOSING_SECONDS = 0.5, 0.03  # for a kind's plan, and for each of its problems
+
+
+def run_on_cluster(
+    request: Request, address: str, started: float, existing: Callable[[Sequence[Machine]], Sequence[Plan | None]]
+) -> list[Outcome]:
+    """`existing` is told of the kinds of machine before anything is measured, and gives each one's earlier plan."""
+    if request.cpus is not None:
+        raise AutotuneError("--cpus does not go with --cluster: start each worker on its processors, with taskset")
+    order = Order(request)
+    meter = (request.meter, order.rails) if order.budget else ("none", [])
+    with closing(Cluster(address, *meter)) as cluster:
+        stations = cluster.first_stations()
+        samples = {station.machine: station for station in sorted(stations, key=lambda s: s.machine.fingerprint)}
+        spaces = {machine: order.space(machine, each.target, each.threads) for machine, each in samples.items()}
+        plans = dict(zip(samples, existing(list(samples)), strict=True))
+        with order.store() as store, running(started, order.budget, request.progress) as progress:
+
+            def tuner(machine: Machine) -> Tuner:
+                setting = order.setting(spaces[machine], machine, store)
+                return Tuner(order.workload, setting, store, plans[machine], progress)
+
+            tuners = {machine: tuner(machine) for machine in samples}
+            if not order.budget:
+                return [each.predict() for each in tuners.values()]
+            problems = len({problem for _, problem in order.workload.layers})
+            reserve = CLOSING_SECONDS + len(samples) * (_CHOOSING_SECONDS[0] + _CHOOSING_SECONDS[1] * problems)
+            deadline, kinds = started + order.budget - reserve, []
+            for machine, each in tuners.items():
+                workers = len(side_by_side(station for station in stations if station.machine == machine))
+                lots = lots_of(each.contests, workers, deadline - time.perf_counter())
+                setting = order.setting(spaces[machine], machine, store)
+                kinds.append(Kind(machine, lots, functools.partial(_assignment, order, setting, store)))
+            Dispatch(cluster, kinds, store, deadline).run(progress)
+            return [_concluded(tuners[kind.machine], kind, request.exhaustive) for kind in kinds]
+
+
+def _assignment(
+    order: Order, setting: Setting, store: Store, lot: Lot, station: Station, seconds: float, most_seconds: float
+) -> Assignment:
+    machine, problems, limits = station.machine, lot.problems, store.limits(station.machine)
+    others = [trial for _, trial in store.trials(machine, newest=_OTHER_ROWS) if trial.problem not in problems]
+    return Assignment(
+        contests=lot.contests,
+        setting=replace(setting, hardware=Hardware.of(machine, station.target, limits)),
+        limits=limits,
+        earlier=[*others, *(trial for _, trial in store.trials(machine, problems))],
+        cold_floats=order.workload.cold_floats,
+        meter=order.request.meter,
+        rails=order.rails,
+        claims=station.claims,
+        seconds=seconds,
+        most_seconds=most_seconds,
+        stop="exhausted" if order.request.exhaustive else "early",
+    )
+
+
+def _concluded(tuner: Tuner, kind: Kind, exhaustive: bool) -> Outcome:
+    outcome = tuner.conclude(kind.is_whole and not kind.waiting, exhaustive)
+    return replace(outcome, measured=kind.measured, failed=kind.failed, reused=max(0, outcome.reused - kind.measured))

@@ -1,0 +1,182 @@
+"""What runs on a worker: saying what it is, and tuning a lot. It keeps no database, and reports each row at once."""
+
+import errno
+import json
+import platform
+import socket
+import time
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from autotune import __version__, folders, sysfs
+from autotune.energy import meters
+from autotune.engine import limits, system
+from autotune.engine.team import Team
+from autotune.errors import AutotuneError, AutotuneWarning
+from autotune.jit.cache import CodeCache
+from autotune.jit.target import host_target
+from autotune.kernels.registry import ALGORITHMS
+from autotune.machine import Limits, Machine
+from autotune.predict.hardware import Hardware
+from autotune.problem import Problem, Trial
+from autotune.store import rows
+from autotune.tuning.bench import Bench
+from autotune.tuning.contests import Contest
+from autotune.tuning.load import LoadWatch
+from autotune.tuning.rounds import Rounds, Stop
+from autotune.tuning.setting import Setting
+from autotune.tuning.workers import Workers
+
+Message = dict[str, Any]
+
+_SIGN_OF_LIFE_S = 5
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Shapes and earlier rows. Nothing of the model's weights or names is in it."""
+
+    contests: Sequence[Contest]
+    setting: Setting
+    limits: Limits | None  # None if the worker is to measure them
+    earlier: Sequence[Trial]
+    cold_floats: int
+    meter: str
+    rails: Sequence[str]
+    claims: Collection[str]
+    seconds: float
+    most_seconds: float  # with any wait for the cores
+    stop: Stop
+
+
+class _Cancelled(Exception):
+    pass
+
+
+def release() -> str:
+    """Rows and assignments pass only between like ones."""
+    return f"{__version__} ({', '.join(f'{name} {each.version}' for name, each in ALGORITHMS.items())})"
+
+
+def survey(meter: str, rails: Sequence[str]) -> str:
+    """`claims` are what a timing needs to itself: the cores, and a meter, which sees the whole host."""
+    target = host_target()
+    with _notes(), meters.gauge_for(meter, rails) as gauge:
+        claims = [*(f"core {name}" for name in system.allowed_cores()), *["meter"] * bool(gauge)]
+    # Containers on one host share this.
+    host = sysfs.text(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
+    facts = {"machine": asdict(system.this_machine(target)), "target": asdict(target)}
+    return json.dumps(facts | {"threads": system.default_threads(), "host": host, "claims": claims})
+
+
+def tune_lot(assignment: Assignment, topic: str) -> str:
+    """Its result repeats the messages, since those may be overtaken."""
+    from distributed import get_worker
+
+    worker, messages, due = get_worker(), list[Message](), 0.0
+    key = worker.get_current_task()
+
+    def tell(message: Message) -> None:
+        messages.append(message)
+        worker.log_event(topic, json.dumps([key, len(messages) - 1, message]))
+
+    def tick() -> None:
+        nonlocal due
+        # Dask cannot stop a task whose client has gone, and only marks it so.
+        if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
+            raise _Cancelled
+        if time.perf_counter() > due:
+            due = time.perf_counter() + _SIGN_OF_LIFE_S
+            worker.log_event(topic, json.dumps([key, None, {}]))
+
+    result: Message = {"messages": messages, "is_done": False}
+    with _notes() as result["notes"]:
+        try:
+            result["is_done"] = _tune(assignment, tell, tick)
+        except AutotuneError as error:
+            result["refusal"] = str(error)
+        except _Cancelled:
+            pass
+    return json.dumps(result)
+
+
+def _tune(assignment: Assignment, tell: Callable[[Message], None], tick: Callable[[], None]) -> bool:
+    """Whether nothing is left to gain."""
+    setting, last_moment = assignment.setting, time.perf_counter() + assignment.most_seconds
+    machine, target = setting.hardware.machine, setting.space.target
+    with ExitStack() as stack:
+        if not _claim(assignment.claims, stack, last_moment, tick):
+            return False
+        deadline = min(time.perf_counter() + assignment.seconds, last_moment)
+        if system.this_machine(host_target()) != machine:
+            raise RuntimeError("its clock or its cores have changed")
+        stack.enter_context(threadpool_limits(1))
+        gauge = stack.enter_context(meters.gauge_for(assignment.meter, assignment.rails))
+        workers = Workers(CodeCache(target, folders.code_cache()), machine.cores)
+        team = stack.enter_context(closing(Team(workers.cache)))
+        watch = LoadWatch(setting.space.thread_counts[-1], team, workers.cache)
+        if not (known := assignment.limits):
+            tell({"limits": asdict(known := limits.measure(machine, team, workers.cache))})
+        setting = replace(setting, hardware=Hardware.of(machine, target, known), power=setting.power.reading(gauge))
+        rounds = Rounds(assignment.contests, setting, _Relay(machine, assignment.earlier, tell))
+
+        def look() -> None:
+            watch.look()
+            tick()
+
+        bench = Bench(workers, team, assignment.cold_floats, setting.seed, setting.power)
+        return rounds.run(bench, deadline, look, assignment.stop)
+
+
+def _claim(claims: Collection[str], stack: ExitStack, until: float, tick: Callable[[], None]) -> bool:
+    """Against other clients' lots. An abstract socket's name is no file, and is freed when its process dies."""
+    while True:
+        with ExitStack() as held:
+            try:
+                for claim in sorted(claims):
+                    held.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0conv-autotune {claim}")
+                stack.enter_context(held.pop_all())
+                return True
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:  # a sandbox has no such names, and the client still takes care
+                    return True
+        if time.perf_counter() > until:
+            return False
+        tick()
+        time.sleep(0.2)
+
+
+@contextmanager
+def _notes() -> Iterator[list[str]]:
+    """Our warnings, for the client to show."""
+    notes: list[str] = []
+    with warnings.catch_warnings(record=True, action="always", category=AutotuneWarning) as caught:
+        yield notes
+    notes += (str(each.message) for each in caught or () if each.category is AutotuneWarning)
+
+
+class _Relay:
+    """Stands in for the database, which is the client's."""
+
+    def __init__(self, machine: Machine, earlier: Sequence[Trial], tell: Callable[[Message], None]) -> None:
+        self._machine, self._trials, self._tell = machine, list(earlier), tell
+
+    def add(self, machine: Machine, *trials: Trial) -> None:
+        self._trials += trials
+        for trial in trials:
+            self._tell({"trial": rows.problem_columns(trial.problem) | rows.trial_columns(trial)})
+
+    def trials(
+        self, machine: Machine | None = None, problems: Collection[Problem] | None = None, newest: int = -1
+    ) -> list[tuple[Machine, Trial]]:
+        found = [(self._machine, trial) for trial in self._trials if problems is None or trial.problem in problems]
+        return found[-newest:] if newest > 0 else found
+
+    def metered(self, machine: Machine, newest: int) -> list[Trial]:
+        return [trial for trial in self._trials if trial.reading][-newest:]
