@@ -136,9 +136,10 @@ class Chooser:
         if entry.shape != problem.shape:
             particulars = f"({problem.shape}, tuned as {entry.shape})"
             return config, ("were tuned at another size, and borrow the nearest", particulars)
-        # An entry with no knobs at all, or a pin, leaves them open on purpose.
+        # The tuner names every knob. A user who writes or pins a choice may leave some open on purpose.
+        is_tuned = config.knobs and entry.time_source == "measured" and not entry.pinned
         known = defaults(config.algorithm, problem.chain, config.threads, self._target)
-        if config.knobs and not entry.pinned and (missing := sorted(known.keys() - config.params.keys())):
+        if is_tuned and (missing := sorted(known.keys() - config.params.keys())):
             return config, (_LACKS_A_KNOB, f"({config.algorithm}'s {missing[0]})")
         return config, None
 
