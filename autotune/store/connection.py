@@ -82,5 +82,7 @@ def explaining_errors(name: str) -> Iterator[None]:
     except sqlite3.Error as error:
         cause = _CAUSES.get(error_code(error), f"cannot be used ({printable(error)}): choose another path")
         raise AutotuneError(f"{name} {cause}") from error
+    except UnicodeDecodeError as error:  # SQLite's message quotes the damaged schema
+        raise AutotuneError(f"{name} {_CAUSES[sqlite3.SQLITE_CORRUPT]}") from error
     except OSError as error:
         raise AutotuneError(f"{name} cannot be opened ({error.strerror}): {_NO_ACCESS}") from error
