@@ -68,7 +68,8 @@ def run_model(random, data, feed):
 
 def model_bytes(random):
     model, feed = random.choice(models.networks()[1:])
-    data = mutate.damaged(random, model.SerializeToString())
+    is_text = random.random() < 0.2
+    data = models.misnamed(random, model) if is_text else mutate.damaged(random, model.SerializeToString())
     return lambda: run_model(random, data, feed)
 
 

@@ -110,11 +110,19 @@ def with_constants(random, model, feed):
 
 
 def mutated(random, model):
-    model = onnx.ModelProto.FromString(model.SerializeToString())
-    for _ in range(random.choice((1, 1, 1, 2, 3))):
+    sound, model, left = model, onnx.ModelProto.FromString(model.SerializeToString()), random.choice((1, 1, 1, 2, 3))
+    while left > 0 or model == sound:
+        left -= 1
         changes = (_attribute,) * 5 + (_contents,) * 5 + (_shape,) * 3 + (_operator, _wiring, _port, _any_field, _opset)
         random.choice(changes)(random, model)
     return model
+
+
+def misnamed(random, model):
+    """Its bytes, with some text no longer UTF-8 wherever it appears. Protobuf gives such a field as bytes."""
+    values = (value for message in _messages(model) for _, value in message.ListFields())
+    text = random.choice([value for value in values if isinstance(value, str) and len(value) > 1]).encode()
+    return model.SerializeToString().replace(text, b"\xff" + text[1:])
 
 
 def feed_for(random, session, old):

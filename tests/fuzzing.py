@@ -8,6 +8,7 @@ import argparse
 import faulthandler
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import sys
@@ -34,7 +35,10 @@ def attempt(kind, seed):
         use = kind(Random(seed))
         try:
             result = use()
-        except AutotuneError:
+        except AutotuneError as error:
+            # Without the cap, this one could have had the process killed.
+            if re.search("not enough memory for|cannot get .* of memory", str(error)):
+                return "stopped by the cap", str(error)
             return "refused", ""
     except Exception:
         return "FAULT", traceback.format_exc(-4)[-1500:]

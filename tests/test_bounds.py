@@ -2,6 +2,8 @@
 
 import json
 import os
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -12,10 +14,12 @@ from handmade import Net, check
 from onnx import AttributeProto, TensorProto, helper
 from small_models import chain
 
-from autotune import AutotuneError, Plan, Session, bounds, tune
+from autotune import AutotuneError, Database, Plan, Session, bounds, tune
 from autotune.array_files import read_arrays
 from autotune.classify.arrays import open_array
 from autotune.errors import NewerFormatError, TooLargeError
+from autotune.graph.lowering import lower
+from autotune.graph.model import load_model
 from autotune.jit.target import host_target
 from autotune.predict import model_file
 from autotune.predict.space import Space
@@ -204,9 +208,10 @@ def test_deep_subgraphs_and_types(depth):
 def test_long_formulas_do_not_exhaust_the_stack():
     net = Net()
     y = net.conv(x := net.input(1, 2, 3, 3), 2, 2)
-    for _ in range(1100):
+    for _ in range(40):
         y = net.Mul(y, -1.0)
     check(net, y, net.Sum(*[x] * 1100))
+    assert lower(load_model(net.model(y)), net.shapes).layers[0].weights.changes < 40
 
 
 def test_sparse_tensor_of_a_huge_shape():
@@ -236,6 +241,14 @@ def test_lists_and_spaces_that_ask_for_too_much(tmp_path, monkeypatch):
     path.write_text("a." * 20000 + "a = 1")
     with pytest.raises(AutotuneError, match="dots in a line"):
         Space.load(host_target(), 1, files=[path])
+
+
+def test_database_whose_schema_is_no_text(tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "theirs.db")) as connection:
+        connection.execute("CREATE TABLE t (a)")
+    path.write_bytes(path.read_bytes().replace(b"CREATE TABLE", b"CREATE \xffABLE"))
+    with pytest.raises(AutotuneError, match="is damaged"):
+        Database(tmp_path / "ours.db").merge(path)
 
 
 READERS = {

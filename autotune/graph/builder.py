@@ -11,6 +11,7 @@ from autotune.graph.ops import Feed, Fetch, Map, Op, Reduce
 from autotune.graph.values import Array, Constant, Ref, Shape, Slot, Value
 from autotune.kernels.expression import Expr, X, constant, operand
 from autotune.kernels.reduction import Kind
+from autotune.operators.allowance import spend_work
 
 Rule = Callable[..., Ref | list[Ref]]
 _Op = TypeVar("_Op", bound=Op)
@@ -60,6 +61,8 @@ class Builder:
             return value
         if value not in self._natives:
             if isinstance(value, Constant):
+                bounds.check_memory(4 * math.prod(shape_of(value)), "a constant")
+                spend_work(math.prod(value.shape))
                 self._natives[value] = Ref.new(shape_of(value), data=value.load())
             else:
                 self._natives[value] = self.add(Feed, slot=value, target=Ref.new(shape_of(value))).target

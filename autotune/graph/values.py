@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune import bounds
+from autotune.operators.allowance import spend_work
 
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 
 def digest(array: Array) -> Hashable:
+    spend_work(array.size)
     return array.shape, array.dtype.str, hashlib.sha256(np.ascontiguousarray(array).data).digest()
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from onnx import TensorProto
 
 from autotune import bounds
 from autotune.errors import AutotuneError, TooLargeError
@@ -60,9 +61,16 @@ def _joint(*shapes: Sequence[int]) -> int:
     return _count(map(max, zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)))
 
 
-def _broadcast(node: Node, *inputs: Array | None) -> int:
+def _broadcast(node: Node, *inputs: Array | None) -> Demand:
     large = [x for x in inputs if x is not None and x.size != 1]
-    return _joint(*(x.shape for x in large)) if len(large) > 1 else large[0].size if large else 1
+    values = _joint(*(x.shape for x in large)) if len(large) > 1 else large[0].size if large else 1
+    return Demand(values, values * max(len(inputs) - 2, 0))
+
+
+def _cast(node: Node, x: Array, like: Array | None = None) -> Demand:
+    """Each string is an object of Python's."""
+    is_text = x.dtype.hasobject or (node["to"] == TensorProto.STRING if like is None else like.dtype.hasobject)
+    return Demand(8 * x.size, x.size * _STEP) if is_text else Demand(x.size)
 
 
 def _total(items: Sequence[Array]) -> Demand:
@@ -213,6 +221,7 @@ _RULES: dict[str, Callable[..., Demand | int]] = {
     **dict.fromkeys(_BROADCASTING, _broadcast),
     **dict.fromkeys(_VIEWS, lambda n, *_: 0),
     **dict.fromkeys((*_POOLS, "Conv", "DeformConv"), _windowed),
+    **dict.fromkeys(("Cast", "CastLike"), _cast),
     **dict.fromkeys(("Gemm", "MatMul"), _product),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
