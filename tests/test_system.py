@@ -11,6 +11,7 @@ from small_models import programs
 import autotune
 from autotune.engine import system
 from autotune.jit import cache
+from autotune.jit.target import host_target
 
 
 @pytest.mark.parametrize(
@@ -23,6 +24,8 @@ from autotune.jit import cache
             "4:cpu,cpuacct:/x",
             [0.5],
         ),
+        ({"cpu,cpuacct/cpu.cfs_quota_us": "2", "cpu,cpuacct/cpu.cfs_period_us": "1"}, "4:cpuacct,cpu:/", [2.0]),
+        ({"cpu/cpu.cfs_quota_us": "2", "cpu/cpu.cfs_period_us": "1"}, "4:cpuset,cpu,cpuacct:/", [2.0]),
         ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, "4:cpu:/", []),
     ],
 )
@@ -105,6 +108,17 @@ def test_an_unwritable_cache_is_only_slower(compiled, tmp_path):
     (tmp_path / "home").write_text("a file, where the folder should be")
     agrees(*small_net())
     assert compiled
+
+
+def test_an_entry_has_no_name_until_it_is_whole(tmp_path, monkeypatch):
+    code, link, names = cache.CodeCache(host_target(), tmp_path), os.link, []
+    monkeypatch.setattr(
+        os, "link", lambda *given, **more: (names.append(os.listdir(code.folder)), link(*given, **more))
+    )
+    code.write("symbol", b"code")
+    if not names:
+        pytest.skip("this file system has no files without names")
+    assert (names, os.listdir(code.folder), code.has("symbol")) == ([[]], ["symbol"], True)
 
 
 def test_the_compile_command_fills_a_cache_that_can_be_moved(compiled, tmp_path, monkeypatch):
