@@ -218,7 +218,8 @@ def _shape(random, model):
     else:
         _change_list(random, tensor.dims, lambda: integer(random))
         shape = list(tensor.dims)
-        if min(shape, default=0) >= 0 and math.prod(max(n, 1) for n in shape) < 10**6 and len(shape) < 64:
+        is_small = math.prod(max(n, 1) for n in shape) < 10**6 and len(shape) < 64
+        if array.size and min(shape, default=0) >= 0 and is_small:
             tensor.CopyFrom(numpy_helper.from_array(np.resize(array, shape), tensor.name))
 
 

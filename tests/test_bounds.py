@@ -233,11 +233,14 @@ def test_plans_that_ask_for_too_much(plan, tmp_path, monkeypatch, small_machine,
         Plan.load(tmp_path / "plan.json")
 
 
-def test_lists_and_spaces_that_ask_for_too_much(tmp_path, monkeypatch):
+def test_lists_and_spaces_that_ask_for_too_much(tmp_path, monkeypatch, small_machine):
     monkeypatch.setattr(bounds, "MAX_LIST_ENTRIES", 99)
     (path := tmp_path / "file").write_text(f"--mb={'1,' * 9}1 " + "ic4oc4ih5kh3 " * 10)
     with pytest.raises(AutotuneError, match="limit of 99 entries"):
         read_shape_list(path)
+    path.write_text("ic40000oc40000ih1kh1")
+    with pytest.raises(AutotuneError, match="MB are free"):
+        tune(path, db=tmp_path / "db")
     path.write_text("a." * 20000 + "a = 1")
     with pytest.raises(AutotuneError, match="dots in a line"):
         Space.load(host_target(), 1, files=[path])

@@ -77,7 +77,10 @@ def read_shape_list(path: StrPath, batch_size: int | None = None) -> list[Listed
 def _shape(entry: Entry, batch_size: int | None) -> ConvShape:
     if entry.refusal or not entry.count:
         raise AutotuneError(entry.refusal or "the repeat count is 0")
-    return ConvShape(**{**entry.sizes, "batch": batch_size or entry.sizes["batch"]})
+    shape = ConvShape(**{**entry.sizes, "batch": batch_size or entry.sizes["batch"]})
+    # Unlike a model, a list pays nothing for its weights. The tuner makes them up, and checks in float64.
+    bounds.check_memory(12 * shape.weight_count, "its filter")
+    return shape
 
 
 def _listing(places: list[str]) -> str:
