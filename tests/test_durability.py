@@ -190,7 +190,7 @@ def after_two_trials(store, *arguments, add=pkgutil.resolve_name("autotune.store
 pkgutil.resolve_name("autotune.store:Store").add = after_two_trials
 """
     with tuner(limit) as it:
-        lines = [line for line in it.stdout.read().splitlines() if line and not line.startswith(("tuning", "note:"))]
+        lines = [line for line in it.stdout.read().splitlines() if not re.match(r"tuning|note:| *$", line)]
         assert it.wait() == 2
     assert lines == ["error: database 'tuning.db' met a disk error: check that the disk works and has free space"]
     kept = whole_trials()
