@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from autotune import bounds
 from autotune.errors import AutotuneError, NewerFormatError
@@ -198,29 +199,40 @@ def _is_replaceable(old: os.stat_result | None) -> bool:
 
 
 @contextmanager
-def _temporary_beside(target: Path) -> Iterator[Path]:
+def _temporary_beside(target: Path, data: bytes = b"", old: os.stat_result | None = None) -> Iterator[Path]:
+    """Where the system can, the file has no name until it is on the disk, so a kill leaves nothing behind."""
     # Not `tempfile`, whose files are private whatever the umask says.
     temporary = target.with_name(f".autotune-{os.urandom(8).hex()}.tmp")
     try:
-        temporary.touch(exist_ok=False)
+        try:
+            with open(os.open(target.parent, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb") as file:
+                _fill(file, data, old)
+                # Python follows the link in /proc only if it is given a descriptor, which an absolute path ignores.
+                os.link(f"/proc/self/fd/{file.fileno()}", temporary, src_dir_fd=file.fileno())
+        except (OSError, AttributeError):
+            with temporary.open("xb") as file:
+                _fill(file, data, old)
         yield temporary
     finally:
         with suppress(OSError):
             temporary.unlink()
 
 
+def _fill(file: BinaryIO, data: bytes, old: os.stat_result | None) -> None:
+    if old:
+        # Only root may give a file away, and some file systems have neither owners nor modes.
+        with suppress(OSError):
+            os.fchown(file.fileno(), old.st_uid, old.st_gid)
+        with suppress(OSError):
+            os.fchmod(file.fileno(), old.st_mode & 0o777)
+    if data:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def _replace(target: Path, data: bytes, old: os.stat_result | None) -> None:
-    with _temporary_beside(target) as temporary:
-        with temporary.open("wb") as file:
-            if old:
-                # Only root may give a file away, and some file systems have neither owners nor modes.
-                with suppress(OSError):
-                    os.chown(temporary, old.st_uid, old.st_gid)
-                with suppress(OSError):
-                    temporary.chmod(old.st_mode & 0o777)
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    with _temporary_beside(target, data, old) as temporary:
         try:
             temporary.replace(target)
         except OSError as error:

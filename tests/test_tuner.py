@@ -173,11 +173,12 @@ def test_starting_the_workers_is_not_reserved_for_again(tune, monkeypatch):
     assert left[0] > 0
 
 
-def test_several_sizes_go_into_one_plan(tune):
+def test_several_sizes_go_into_one_plan(tune, tmp_path):
     model, sizes = chain(("batch", 16, "height", "width"), ((16, 3),)), [(1, 16, 12, 12), (2, 16, 6, 9)]
     plan = tune(model, input_shape=[*sizes, sizes[0]], algorithms="direct")
     assert [size.inputs["x"] for size in plan.sizes] == sizes
     assert all(timed.time_ms for timed in (*plan.sizes, *plan.layers))
+    assert [row["layers"] for row in autotune.Database(tmp_path / "tuning.db").networks()] == [1]
     for size in sizes:
         check(plan, model, size)
 

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.errors import AutotuneError
 from autotune.jit.target import Target
 from autotune.kernels.algorithm import Schedule, Work
-from autotune.kernels.registry import schedule
+from autotune.kernels.registry import ALGORITHMS, schedule
 from autotune.problem import Config, Problem
 
 
@@ -32,3 +32,17 @@ class Candidate:
     @functools.cached_property
     def work(self) -> Work:
         return self.schedule.work()
+
+
+def legal_part(problem: Problem, config: Config, target: Target) -> Config | None:
+    """The same algorithm and threads, with those of the knobs that can still run. None if the algorithm cannot."""
+    if (algorithm := ALGORITHMS.get(config.algorithm)) is None:
+        return None
+    valid = tuple(knob for knob in config.knobs if not algorithm.fault(*knob))
+    if Candidate.settle(problem, whole := replace(config, knobs=valid), target):
+        return whole
+    kept = replace(config, knobs=())
+    for knob in valid:
+        if Candidate.settle(problem, more := replace(kept, knobs=(*kept.knobs, knob)), target):
+            kept = more
+    return kept if Candidate.settle(problem, kept, target) else None

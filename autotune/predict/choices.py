@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from autotune.errors import AutotuneError, warn
 from autotune.jit.target import Target
-from autotune.kernels.registry import ALGORITHMS, defaults, schedule
+from autotune.kernels.registry import defaults, schedule
 from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer
-from autotune.predict.candidates import Candidate
+from autotune.predict.candidates import legal_part
 from autotune.predict.defaults import default_config, fuses_by_default
 from autotune.predict.pins import pins_of
 from autotune.problem import Config, ConvShape, Lineup, Problem, Unit, units
@@ -72,7 +72,6 @@ class Chooser:
         """Also the layers that do not run as the plan says, by what is the matter with them."""
         entries: Sequence[PlanLayer | None] = self._tuned_as(layers)
         entries = entries or [self._nearest(name, problem) for name, problem in layers]
-
         pins = self.pins(layers, chains)
 
         def group(chain: Unit) -> list[PlanLayer] | None:
@@ -86,9 +85,8 @@ class Chooser:
                 return self.fuses(members)
             if (found := group(chain)) is None:
                 return False
-            return bool(legal_part(Problem.joining(members), self._capped(found[0]), self._target)) or self.fuses(
-                members
-            )
+            can_run = legal_part(Problem.joining(members), self._capped(found[0]), self._target) is not None
+            return can_run or self.fuses(members)
 
         lineup: dict[Unit, Config] = {}
         notes: dict[str, list[str]] = {}
@@ -145,20 +143,6 @@ class Chooser:
 
     def _capped(self, entry: PlanLayer) -> Config:
         return replace(entry.config, threads=min(entry.threads, self.threads))
-
-
-def legal_part(problem: Problem, config: Config, target: Target) -> Config | None:
-    """The same algorithm and threads, with those of the knobs that can still run. None if the algorithm cannot."""
-    if (algorithm := ALGORITHMS.get(config.algorithm)) is None:
-        return None
-    valid = tuple(knob for knob in config.knobs if not algorithm.fault(*knob))
-    if Candidate.settle(problem, whole := replace(config, knobs=valid), target):
-        return whole
-    kept = replace(config, knobs=())
-    for knob in valid:
-        if Candidate.settle(problem, more := replace(kept, knobs=(*kept.knobs, knob)), target):
-            kept = more
-    return kept if Candidate.settle(problem, kept, target) else None
 
 
 def _filter(shape: ConvShape) -> tuple[int, ...]:

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from autotune.jit.target import Target
 from autotune.plan import Plan, grouped, sections
-from autotune.predict.candidates import Candidate
+from autotune.predict.candidates import legal_part
 from autotune.problem import Config, ConvShape, Lineup, Problem, Unit
 
 
 def pins_of(
     plan: Plan | None, layers: Sequence[tuple[str, Problem]], chains: Sequence[Unit], threads: int, target: Target
 ) -> Lineup:
-    """A pin follows its layer's name to other sizes and CPUs. Where its blocking is illegal, its algorithm stays."""
+    """A pin follows its layer's name to other sizes and CPUs. It keeps whatever is legal there."""
     if plan is None or not any(layer.pinned for layer in plan.layers):
         return {}
     shapes = [problem.shape for _, problem in layers]
@@ -28,11 +28,9 @@ def pins_of(
             is_free = all(set(unit).isdisjoint(other) for other in pins)
             if any(entries[place].pinned for place in theirs) and is_free and min(unit) >= 0:
                 config = replace(entries[theirs[0]].config, threads=min(entries[theirs[0]].threads, threads))
-                problem, options = Problem.joining([layers[n][1] for n in unit]), (config, replace(config, knobs=()))
-                if (legal := [c for c in options if Candidate.settle(problem, c, target)]) and (
-                    len(unit) == 1 or unit in chains
-                ):
-                    pins[unit] = legal[0]
+                legal = legal_part(Problem.joining([layers[place][1] for place in unit]), config, target)
+                if legal and (len(unit) == 1 or unit in chains):
+                    pins[unit] = legal
     return pins
 
 

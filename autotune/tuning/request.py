@@ -86,7 +86,8 @@ class Order:
     @contextmanager
     def store(self) -> Iterator[Store]:
         with Store(folders.default_database() if self.request.db is None else self.request.db) as store:
-            store.add_network(self.workload.label, self.workload.layers)
+            for section in self.workload.sections:
+                store.add_network(self.workload.label, section.layers)
             yield store
 
     def setting(self, space: Space, machine: Machine, store: Store, gauge: Gauge | None = None) -> Setting:
