@@ -69,6 +69,7 @@ BOMBS = {
     "window": lambda net, x: net.HannWindow(2**40),
     "empty": lambda net, x: net.Reshape(np.zeros(0, np.float32), [0, 2**40], allowzero=1),
     "rank": lambda net, x: net.Reshape(x, [16] + [1] * 20),
+    "rank beyond NumPy's": lambda net, x: net.Expand(x, [1] * 40),
     "pattern": lambda net, x: net.RegexFullMatch(np.array(["a" * 60 + "!"], object), pattern="(a+)+"),
 }
 

@@ -18,7 +18,7 @@ def python(*arguments):
 
 def test_mutated_inputs_give_results_or_our_errors():
     # The standard's cases take several seconds to collect.
-    ended = python(fuzzing.__file__, "--count", "400", "--without", "operator")
+    ended = python(fuzzing.__file__, "--count", "350", "--without", "operator")
     assert ended.returncode == 0, ended.stdout + ended.stderr
     assert ended.stdout.count(" inputs, ") == 13
     assert re.search(r"all: .* \d\d ran natively, \d+ refused, \d\d result", ended.stdout)

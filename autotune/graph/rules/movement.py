@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from autotune import bounds
 from autotune.graph.builder import Builder, Declined, Rule, known, known_or_none, leading_order, shape_of
 from autotune.graph.ops import Resample
 from autotune.graph.values import Array, Ref, Value
@@ -28,6 +29,7 @@ def _view(b: Builder, node: Node, x: Value, *settings: Value | None) -> list[Ref
 
 
 def _expand(b: Builder, node: Node, x: Value, shape: Value) -> Ref:
+    bounds.check_shape(known(shape).ravel().tolist(), "its output")
     sizes = np.broadcast_shapes(shape_of(x), known(shape).ravel().tolist())
     if 0 in sizes:
         raise Declined
