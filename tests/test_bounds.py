@@ -70,13 +70,14 @@ BOMBS = {
     "empty": lambda net, x: net.Reshape(np.zeros(0, np.float32), [0, 2**40], allowzero=1),
     "rank": lambda net, x: net.Reshape(x, [16] + [1] * 20),
     "rank beyond NumPy's": lambda net, x: net.Expand(x, [1] * 40),
+    "axis": lambda net, x: net.RMSNormalization(x, [1.0], axis=-(2**31)),
     "pattern": lambda net, x: net.RegexFullMatch(np.array(["a" * 60 + "!"], object), pattern="(a+)+"),
 }
 
 
 @pytest.mark.parametrize("bomb", BOMBS)
 def test_node_that_asks_for_too_much(bomb, no_code):
-    net = Net()
+    net = Net(opset=23)
     model = net.model(BOMBS[bomb](net, net.input(1, 1, 4, 4)))
     model.graph.node[-1].name = "culprit"
     with pytest.raises(AutotuneError, match=r"'culprit'.*(limit|2\*\*31|MB of memory)"):

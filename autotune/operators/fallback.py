@@ -13,6 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from autotune import bounds
+
 
 @cache
 def implements(op_type: str, opset: int) -> bool:
@@ -29,6 +31,10 @@ def implements(op_type: str, opset: int) -> bool:
 
 
 def kernel(node: onnx.NodeProto, opset: int) -> Callable[..., tuple[Any, ...]]:
+    for attribute in node.attribute:
+        # The reference lists the axes from this one on before it checks it.
+        if attribute.name == "axis" and abs(attribute.i) > bounds.MAX_RANK:
+            raise ValueError(f"axis {attribute.i} is out of range: the limit is {bounds.MAX_RANK} axes")
     inputs = [name and f"input{i}" for i, name in enumerate(node.input)]
     outputs = [name and f"output{i}" for i, name in enumerate(node.output)]
     alone = onnx.NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=node.attribute)
