@@ -2,7 +2,12 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+
+_NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 
 class AutotuneError(Exception):
@@ -28,7 +33,21 @@ def printable(text: object) -> str:
 
 def warn(message: str) -> None:
     """Warn at the first caller outside the package, so that the warning points at the user's own line."""
+    if (notes := _NOTES.get()) is not None:
+        notes.append(printable(message))
+        return
     package, frame, level = Path(__file__).parent, sys._getframe(), 1
     while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), AutotuneWarning, stacklevel=level)
+
+
+@contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """This thread's go into the list. `warnings.catch_warnings` would take every thread's."""
+    notes: list[str] = []
+    token = _NOTES.set(notes)
+    try:
+        yield notes
+    finally:
+        _NOTES.reset(token)

@@ -2,14 +2,16 @@
 
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from autotune import folders
+from autotune import folders, forks
 from autotune.deployment import Deployment
 from autotune.engine import system
 from autotune.engine.affinity import pinned
@@ -19,7 +21,6 @@ from autotune.engine.weights import PackedWeights
 from autotune.errors import AutotuneError
 from autotune.graph.values import Shape
 from autotune.jit.cache import CodeCache
-from autotune.jit.compiler import held_across_forks
 from autotune.plan import Plan
 
 if TYPE_CHECKING:
@@ -29,12 +30,17 @@ Shapes = Mapping[str, Shape | None]
 
 _MOST_PROGRAMS = 8
 # Taken after a lane's. A child that is forked in mid-build would inherit locks of Python's own, held for ever.
-_BUILDING = held_across_forks(threading.RLock())
+_BUILDING = threading.RLock()
+forks.hold_across_forks(_BUILDING)
 _LANES: "weakref.WeakSet[_Lane]" = weakref.WeakSet()
 
 
 def closed() -> AutotuneError:
     return AutotuneError("this Session is closed: make a new one")
+
+
+def _reentered() -> AutotuneError:
+    return AutotuneError("a busy Session cannot run from a signal handler or a finalizer: set a flag there instead")
 
 
 class _Lane:
@@ -67,7 +73,7 @@ class Server:
     def plan(self) -> Plan | None:
         if not self._best_of:
             return self.deployment.plan
-        with self.lanes[0].lock:
+        with self.lanes[0].lock if self._may_wait() else nullcontext():
             return self._best_of.plan()
 
     @property
@@ -78,12 +84,14 @@ class Server:
         """With no feed, it only gets ready for these shapes."""
         # Only `with` takes a lock so that Ctrl-C cannot leave it held. So a lane is chosen first, by a mere look.
         lane = next((lane for lane in self.lanes if not lane.is_busy), None)
+        if lane is None and not self._may_wait():
+            raise _reentered()
         lane = lane or self.lanes[next(self._turns) % len(self.lanes)]
         with lane.lock:
             if self._is_closed:
                 raise closed()
             if lane.is_busy:
-                raise AutotuneError("a Session cannot run from a signal handler that interrupted its own run")
+                raise _reentered()
             try:
                 lane.is_busy = True
                 with pinned(self.deployment.cpus):
@@ -92,15 +100,19 @@ class Server:
                 lane.is_busy = False
 
     def close(self) -> None:
-        """It waits for other threads' runs. One that this very thread is in frees its lane when it drops the Server."""
+        """It waits for the runs in flight if it safely can. Otherwise the last of them to drop it frees it."""
         self._is_closed = True
-        for lane in self.lanes:
+        for lane in self.lanes if self._may_wait() else ():
             with lane.lock:
-                if not lane.is_busy:
-                    team, lane.team = lane.team, None
-                    lane.programs.clear()
-                    if team:
-                        team.close()
+                team, lane.team = lane.team, None
+                lane.programs.clear()
+                if team:
+                    team.close()
+
+    def _may_wait(self) -> bool:
+        """Not if this thread has what another needs to finish, or at exit, when daemon threads never will."""
+        is_inside = any(lane.lock._is_owned() for lane in self.lanes)  # type: ignore[attr-defined]
+        return not (is_inside or forks.holds_any() or sys.is_finalizing())
 
     def _run(self, lane: _Lane, shapes: Shapes, feed: Mapping[str, Any] | None) -> dict[str, Any]:
         if lane.team is None:

@@ -18,7 +18,8 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune import AutotuneError, Session
+from autotune import AutotuneError, Session, serving
+from autotune.deployment import Deployment
 from autotune.engine import system
 
 system.default_threads = system.usable_cores = lambda: 2
@@ -134,6 +135,62 @@ def a_signal_handler_closes_it():
         with pytest.raises(AutotuneError, match="closed"):
             while is_right(session):
                 pass
+
+
+def a_signal_handler_closes_it_in_mid_build():
+    """Another thread holds a lane, and waits to build."""
+    session, blueprint = Session("free.onnx", threads=1), Deployment.blueprint
+    other = threading.Thread(target=lambda: is_right(session))
+
+    def interrupted(*arguments):
+        Deployment.blueprint = blueprint
+        other.start()
+        while not session._server.lanes[1].is_busy:
+            time.sleep(0.001)
+        signal.raise_signal(signal.SIGALRM)
+        return blueprint(*arguments)
+
+    signal.signal(signal.SIGALRM, lambda *_: session.close())
+    Deployment.blueprint = interrupted
+    assert is_right(session)
+    other.join()
+    assert session._server is None
+
+
+def ctrl_c_while_a_fork_waits():
+    def build():
+        with serving._BUILDING:
+            building.set()
+            time.sleep(0.3)
+
+    building, sys.unraisablehook = threading.Event(), lambda _: None
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    threading.Thread(target=build).start()
+    building.wait()
+    with suppress(KeyboardInterrupt):  # if it comes before the fork
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        if not (child := os.fork()):
+            os._exit(0 if is_right(Session(MODEL)) else 1)
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def closed_by_a_finalizer_at_exit():
+    class Owner:
+        def __del__(self):
+            self.session.close()
+
+    def hold(lane, held):
+        with lane.lock:
+            held.set()
+            threading.Event().wait()
+
+    PRELOADED.append(owner := Owner())
+    owner.session, held = Session(MODEL), threading.Event()
+    owner.cycle = owner
+    threading.Thread(target=hold, args=(owner.session._server.lanes[0], held), daemon=True).start()
+    held.wait()
+    PRELOADED.clear()
+    gc.disable()
 
 
 def closing_under_running_threads():

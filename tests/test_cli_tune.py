@@ -198,7 +198,7 @@ def wait_until(condition):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("moment", ["workers starting", "rows stored"])
 def test_ctrl_c_keeps_the_rows_and_leaves_no_process(moment):
-    # A shell starts its background jobs with Ctrl-C ignored, and one core would have no workers.
+    # A shell starts its background jobs with Ctrl-C ignored.
     script = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "from autotune.engine import system; system.usable_cores = lambda: 2\n"
@@ -212,8 +212,7 @@ def test_ctrl_c_keeps_the_rows_and_leaves_no_process(moment):
         if moment == "rows stored":
             wait_until(stored)
         else:
-            wait_until(lambda: any("popen_loky" in line for line in command_lines_in(process.pid)))
-            time.sleep(0.1)
+            wait_until(lambda: len(command_lines_in(process.pid)) > 1)
         rows = stored()
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(300) == 130

@@ -48,6 +48,8 @@ def wait_until(condition):
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
+    for name in "cluster._SURVEY_S", "dispatch._SILENCE_S":  # a busy machine must not look like a lost one
+        monkeypatch.setattr(f"autotune.fleet.{name}", 300)
     monkeypatch.chdir(tmp_path)
     onnx.save(MODEL, "m.onnx")
     Path("space.toml").write_text(SPACE)
@@ -142,7 +144,7 @@ def test_ctrl_c_frees_the_workers_and_other_releases_are_refused(fleet, monkeypa
 def test_no_scheduler_and_no_workers(fleet, monkeypatch):
     monkeypatch.setattr(cluster, "_FIRST_WORKER_S", 0)
     assert "no worker that can tune" in refusal(TUNE)
-    monkeypatch.setattr(cluster, "_CONNECT_S", 0.2)
+    monkeypatch.setattr(cluster, "_ANSWER_S", 0.2)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert "no Dask scheduler answers" in refusal(f"{TUNE} --cluster 127.0.0.1:{unused.getsockname()[1]}")
@@ -177,6 +179,7 @@ class MadeUpCluster:
 
     def __init__(self, monkeypatch, *stations, silent=()):
         self.now, self.present, self.spells, self._silent = 0.0, list(stations), [], silent
+        self._running = []
         monkeypatch.setattr(dispatch, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
     def run(self, lots, seconds):
@@ -193,12 +196,16 @@ class MadeUpCluster:
         lot, ends = assignment[0], self.now + assignment[1]
         self.spells.append(SimpleNamespace(address=address, lot=lot, start=self.now, end=ends))
         result = json.dumps({"messages": [], "notes": [], "is_done": False})
+        self._running.append(len(self.spells))
         is_done = lambda: self.now >= ends and address not in self._silent  # noqa: E731
         return SimpleNamespace(key=len(self.spells), done=is_done, result=lambda _: result)
 
     def messages(self, seconds):
         self.now += seconds
-        return []
+        spells = ((key, self.spells[key - 1]) for key in self._running)
+        return [
+            (key, None, {}) for key, each in spells if each.address not in self._silent or self.now < each.start + 3
+        ]
 
 
 def worker(address, host, *cores):

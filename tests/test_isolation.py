@@ -9,7 +9,6 @@ from small_models import chain, error, expected, image
 
 import autotune
 from autotune import AutotuneError, AutotuneWarning, Database, Session
-from autotune.engine import system
 from autotune.errors import TooLargeError
 from autotune.jit import compiler
 from autotune.jit.cache import CodeCache
@@ -45,9 +44,9 @@ class Faulty(Routine):
 
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "usable_cores", lambda: 1)  # so that routines of this module compile in a fork
     (tmp_path / "space.toml").write_text(SPACE)
     settings = {"budget": 3000, "db": tmp_path / "t.db", "space": tmp_path / "space.toml", "algorithms": "im2col,gemm"}
+    settings["threads"] = 1
 
     def tune():
         plan, feed = autotune.tune(MODEL, **settings), {"x": image(1, 16, 12, 12)}
@@ -109,12 +108,23 @@ def test_a_child_that_is_killed_from_outside_blames_no_candidate(tune, monkeypat
     assert mark.exists()
 
 
+def test_a_passing_lack_of_memory_blames_no_candidate_for_good(tune, monkeypatch):
+    def refuse(*_):
+        raise MemoryError
+
+    for step, cause in ("renew", "ran out of memory"), ("fault", "every candidate"):
+        with monkeypatch.context() as patch, pytest.raises(AutotuneError, match=cause):
+            patch.setattr(Fixture, step, refuse)
+            tune()
+    assert [failure["status"] for failure in tune()[1]] == ["out_of_memory"] * 2
+
+
 def test_a_compiler_that_aborts_fails_only_its_own_routine(monkeypatch):
     probes, real = [FmaProbe(turns) for turns in (11, 12, 13)], compiler.object_code
     monkeypatch.setattr(
         workers, "object_code", lambda routine, target: os.abort() if routine == probes[1] else real(routine, target)
     )
-    pool = workers.Workers(CodeCache(host_target()), 1)
+    pool = workers.Workers(CodeCache(host_target()), 2)
     pool.compile(probes)
     assert [bool(pool.failure([probe])) for probe in probes] == [False, True, False]
     assert [pool.cache.has(probe.symbol) for probe in probes] == [True, False, True]

@@ -1,7 +1,6 @@
 """Most of these search a space so small that it runs out long before the budget does, on any machine."""
 
 import sqlite3
-import time
 from contextlib import closing
 from dataclasses import astuple, replace
 
@@ -24,7 +23,6 @@ from autotune.tuning.fixture import Fixture
 from autotune.tuning.load import LoadWatch
 from autotune.tuning.margins import Margin
 from autotune.tuning.selection import Selection
-from autotune.tuning.workers import Workers
 
 AMPLE = 3000
 MODEL = chain((1, 16, 12, 12), ((16, 3), (16, 3)))
@@ -161,16 +159,6 @@ def test_a_plan_that_is_the_default_shows_no_gain(tune, monkeypatch):
         [size] = tune(space=None).sizes
     assert size.time_ms == size.default_time_ms
     assert size.margin == size.margin_low == size.margin_high == 0
-
-
-def test_starting_the_workers_is_not_reserved_for_again(tune, monkeypatch):
-    clock, start, late, left = time.perf_counter, Workers.start, [0], []
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + late[0])
-    monkeypatch.setattr(Workers, "start", lambda self: (start(self), late.insert(0, 0.7 * AMPLE)))
-    run = rounds.Rounds.run
-    monkeypatch.setattr(rounds.Rounds, "run", lambda *args: (left.append(args[2] - time.perf_counter()), run(*args)))
-    tune(algorithms="direct")
-    assert left[0] > 0
 
 
 def test_several_sizes_go_into_one_plan(tune, tmp_path):

@@ -10,7 +10,7 @@ import os
 import platform
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autotune import sysfs
@@ -23,6 +23,7 @@ from autotune.machine import Machine
 HAS_THREADS = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
 _PR_SET_PDEATHSIG = 1
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 
 
 def usable_cores() -> int:
@@ -121,14 +122,19 @@ def start_thread(handle: ctypes.c_ulong, code: int, argument: int) -> None:
 
     The caller holds the handle from before, since Ctrl-C can come between the thread's start and the return.
     """
-    faults = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
-    mask, status = signal.pthread_sigmask(signal.SIG_BLOCK, ()), 0
+    with signals_blocked():
+        if _libc().pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(code), ctypes.c_void_p(argument)):
+            handle.value = 0  # a failure leaves it undefined
+
+
+@contextlib.contextmanager
+def signals_blocked() -> Iterator[None]:
+    """All but faults, for the calling thread and for good for the threads and processes that it starts meanwhile."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - faults)
-        status = _libc().pthread_create(ctypes.byref(handle), None, ctypes.c_void_p(code), ctypes.c_void_p(argument))
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        yield
     finally:
-        if status:  # which leaves the handle undefined
-            handle.value = 0
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

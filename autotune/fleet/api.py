@@ -34,7 +34,7 @@ def run_on_cluster(
     order = Order(request)
     meter = (request.meter, order.rails) if order.budget else ("none", [])
     with closing(Cluster(address, *meter)) as cluster:
-        stations = cluster.first_stations()
+        stations = cluster.first_stations(min(max(order.budget / 10, 3), 30))
         samples = {station.machine: station for station in sorted(stations, key=lambda s: s.machine.fingerprint)}
         spaces = {machine: order.space(machine, each.target, each.threads) for machine, each in samples.items()}
         plans = dict(zip(samples, existing(list(samples)), strict=True))
@@ -56,6 +56,8 @@ def run_on_cluster(
                 setting = order.setting(spaces[machine], machine, store)
                 kinds.append(Kind(machine, lots, functools.partial(_assignment, order, setting, store)))
             Dispatch(cluster, kinds, store, deadline).run(progress)
+            if not any(kind.measured for kind in kinds) and all(kind.trouble and kind.waiting for kind in kinds):
+                raise AutotuneError(f"nothing was measured: {kinds[0].trouble}")
             return [_concluded(tuners[kind.machine], kind, request.exhaustive) for kind in kinds]
 
 
@@ -80,5 +82,5 @@ def _assignment(
 
 
 def _concluded(tuner: Tuner, kind: Kind, exhaustive: bool) -> Outcome:
-    outcome = tuner.conclude(kind.is_whole and not kind.waiting, exhaustive)
+    outcome = tuner.conclude(kind.is_whole and not kind.waiting, exhaustive, kind.trouble is not None)
     return replace(outcome, measured=kind.measured, failed=kind.failed, reused=max(0, outcome.reused - kind.measured))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.errors import AutotuneError, warn
+from autotune.errors import warn
 from autotune.fleet.cluster import Cluster, Disconnected, Station, result_of
 from autotune.fleet.lots import Lot
 from autotune.fleet.station import Assignment, Message
@@ -15,7 +15,7 @@ from autotune.store import Store, rows
 
 _LOOK_S = 0.5
 _LEAST_LOT_S, _LEAST_REPEAT_S = 1, 4  # that must be left to begin a lot, and to go on with one
-_SILENCE_S, _OVERDUE_SILENCE_S = 600, 20  # after which a worker counts as lost: within its lot's time, and after it
+_SILENCE_S, _OVERDUE_SILENCE_S = 30, 8  # after which a worker counts as lost: within its lot's time, and after it
 _REJOIN_S = 10  # for a kind whose last worker is lost. Dask's nanny starts another within seconds
 _MOST_LOSSES = 3  # of one lot, which may be what kills its workers
 
@@ -30,6 +30,7 @@ class Kind:
     measured: int = 0
     failed: int = 0
     is_whole: bool = True  # False once a lot is given up
+    trouble: str | None = None  # the latest loss of a worker or of the scheduler
     last_seen: float = field(default_factory=time.perf_counter)
 
 
@@ -41,6 +42,7 @@ class _Task:
     future: Any
     ends: float
     heard: float
+    has_started: bool = False
     seen: set[int] = field(default_factory=set)
 
 
@@ -65,6 +67,8 @@ class Dispatch:
                 progress(f"{sum(kind.measured for kind in self._kinds.values())} trials, {len(self._tasks)} at work")
                 self._listen(_LOOK_S)
         except Disconnected as error:
+            for kind in self._kinds.values():
+                kind.trouble = str(error)
             warn(f"{error}: the plans are from what was measured until then")
         finally:
             self._listen(0)
@@ -79,8 +83,8 @@ class Dispatch:
                 self._finish(key)
             elif task.station not in stations:
                 self._lose(key, "has gone")
-            elif now - task.heard > (_SILENCE_S if now < task.ends else _OVERDUE_SILENCE_S):
-                self._lose(key, "has fallen silent")
+            elif self._is_silent(task, stations, now):
+                self._lose(key, "has fallen silent" if task.has_started else "has not begun its lot")
         stations = self._cluster.stations()
         for station in stations:
             if kind := self._kinds.get(station.machine):
@@ -93,6 +97,13 @@ class Dispatch:
         for kind in (kind for kind in hopeful if now - kind.last_seen > _REJOIN_S):
             self._note(f"no worker of kind {kind.machine.fingerprint} is left: its plan is from what was measured")
         return bool(self._tasks) or any(now - kind.last_seen <= _REJOIN_S for kind in hopeful)
+
+    def _is_silent(self, task: _Task, stations: Sequence[Station], now: float) -> bool:
+        """A lot that has not begun may be behind another client's. It waits if no other worker could take it."""
+        is_alone = not any(each.machine == task.station.machine and each != task.station for each in stations)
+        if not task.has_started and is_alone and now < self._deadline:
+            return False
+        return now - task.heard > (_SILENCE_S if now < task.ends else _OVERDUE_SILENCE_S)
 
     def _is_worth(self, kind: Kind, lot: Lot) -> bool:
         """However short the budget, each kind leaves something to build on."""
@@ -131,11 +142,12 @@ class Dispatch:
             return
         for number, message in enumerate(result["messages"]):
             self._take(task, number, message)
-        del self._tasks[key]
         for note in result["notes"]:
             self._note(f"on {task.station.address}, {note}")
         if "refusal" in result:
-            raise AutotuneError(f"on {task.station.address}, {result['refusal']}")
+            self._lose(key, f"cannot go on ({result['refusal']})")
+            return
+        del self._tasks[key]
         task.lot.has_run = True
         task.kind.waiting += [task.lot] * (not result["is_done"])
 
@@ -143,6 +155,7 @@ class Dispatch:
         self._listen(0)
         task = self._tasks.pop(key)
         self._cluster.dismiss(task.station.address)
+        task.kind.trouble = f"worker {task.station.address} {how}"
         task.lot.home, task.lot.losses = None, task.lot.losses + 1
         if task.lot.losses < _MOST_LOSSES:
             task.kind.waiting.insert(0, task.lot)
@@ -154,7 +167,7 @@ class Dispatch:
     def _listen(self, seconds: float) -> None:
         for key, number, message in self._cluster.messages(seconds):
             if task := self._tasks.get(key):
-                task.heard = time.perf_counter()
+                task.heard, task.has_started = time.perf_counter(), True
                 if number is not None:
                     self._take(task, number, message)
 

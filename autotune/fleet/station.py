@@ -4,10 +4,10 @@ import errno
 import json
 import platform
 import socket
+import threading
 import time
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from autotune import __version__, folders, sysfs
 from autotune.energy import meters
 from autotune.engine import limits, system
 from autotune.engine.team import Team
-from autotune.errors import AutotuneError, AutotuneWarning
+from autotune.errors import AutotuneError, collected_warnings
 from autotune.jit.cache import CodeCache
 from autotune.jit.target import host_target
 from autotune.kernels.registry import ALGORITHMS
@@ -35,7 +35,7 @@ from autotune.tuning.workers import Workers
 
 Message = dict[str, Any]
 
-_SIGN_OF_LIFE_S = 5
+_SIGN_OF_LIFE_S = 2
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def release() -> str:
 def survey(meter: str, rails: Sequence[str]) -> str:
     """`claims` are what a timing needs to itself: the cores, and a meter, which sees the whole host."""
     target = host_target()
-    with _notes(), meters.gauge_for(meter, rails) as gauge:
+    with collected_warnings(), meters.gauge_for(meter, rails) as gauge:
         claims = [*(f"core {name}" for name in system.allowed_cores()), *["meter"] * bool(gauge)]
     # Containers on one host share this.
     host = sysfs.text(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
@@ -79,7 +79,7 @@ def tune_lot(assignment: Assignment, topic: str) -> str:
     """Its result repeats the messages, since those may be overtaken."""
     from distributed import get_worker
 
-    worker, messages, due = get_worker(), list[Message](), 0.0
+    worker, messages, has_ended = get_worker(), list[Message](), threading.Event()
     key = worker.get_current_task()
 
     def tell(message: Message) -> None:
@@ -87,22 +87,25 @@ def tune_lot(assignment: Assignment, topic: str) -> str:
         worker.log_event(topic, json.dumps([key, len(messages) - 1, message]))
 
     def tick() -> None:
-        nonlocal due
         # Dask cannot stop a task whose client has gone, and only marks it so.
         if getattr(worker.state.tasks.get(key), "state", "cancelled") == "cancelled":
             raise _Cancelled
-        if time.perf_counter() > due:
-            due = time.perf_counter() + _SIGN_OF_LIFE_S
+
+    def show_life() -> None:
+        while not has_ended.wait(_SIGN_OF_LIFE_S):
             worker.log_event(topic, json.dumps([key, None, {}]))
 
+    threading.Thread(target=show_life, daemon=True).start()
     result: Message = {"messages": messages, "is_done": False}
-    with _notes() as result["notes"]:
+    with collected_warnings() as result["notes"]:
         try:
             result["is_done"] = _tune(assignment, tell, tick)
-        except AutotuneError as error:
-            result["refusal"] = str(error)
+        except (AutotuneError, MemoryError) as error:
+            result["refusal"] = str(error) or "it ran out of memory"
         except _Cancelled:
             pass
+        finally:
+            has_ended.set()
     return json.dumps(result)
 
 
@@ -115,7 +118,7 @@ def _tune(assignment: Assignment, tell: Callable[[Message], None], tick: Callabl
             return False
         deadline = min(time.perf_counter() + assignment.seconds, last_moment)
         if system.this_machine(host_target()) != machine:
-            raise RuntimeError("its clock or its cores have changed")
+            raise AutotuneError("its clock or its cores have changed")
         stack.enter_context(threadpool_limits(1))
         gauge = stack.enter_context(meters.gauge_for(assignment.meter, assignment.rails))
         workers = Workers(CodeCache(target, folders.code_cache()), machine.cores)
@@ -150,15 +153,6 @@ def _claim(claims: Collection[str], stack: ExitStack, until: float, tick: Callab
             return False
         tick()
         time.sleep(0.2)
-
-
-@contextmanager
-def _notes() -> Iterator[list[str]]:
-    """Our warnings, for the client to show."""
-    notes: list[str] = []
-    with warnings.catch_warnings(record=True, action="always", category=AutotuneWarning) as caught:
-        yield notes
-    notes += (str(each.message) for each in caught or () if each.category is AutotuneWarning)
 
 
 class _Relay:

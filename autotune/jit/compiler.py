@@ -1,26 +1,18 @@
 """Routines to object code, with LLVM."""
 
 import functools
-import os
-import threading
 from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from autotune import forks
 from autotune.jit.function import Routine
 from autotune.jit.target import Target
 
-
-def held_across_forks(lock: "threading.RLock") -> "threading.RLock":
-    """A fork waits for it, so that the child inherits nothing half done. Locks given later are taken first."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
-    return lock
-
-
 # llvmlite's own, which it takes for each call. With a second one, a finalizer could take the two in the other order.
-LLVM_LOCK = held_across_forks(llvm.ffi.lib._lock._lock)
+LLVM_LOCK = llvm.ffi.lib._lock._lock
+forks.hold_across_forks(LLVM_LOCK)
 
 
 def with_callees(routines: Iterable[Routine]) -> dict[str, Routine]:

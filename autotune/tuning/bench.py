@@ -127,6 +127,8 @@ class Bench:
                 try:
                     self._heat(fixture, refill, [entrant], None, library)
                 except Died as death:
+                    if not death.beats:  # before any candidate ran
+                        raise death.for_lack_of_memory(f"timing {fixture.problem.shape_text}") from None
                     entrant.failure = death.status, death.detail
             with suppress(Died):  # then the times that they took alone stand
                 survivors = [entrant for entrant in rivals if not entrant.failure]
@@ -146,6 +148,7 @@ class Bench:
 
         def work(beat: Beat) -> Any:
             fixture.renew()
+            beat()
             # Equal packings go together, so that the weights are packed once for all of them.
             faults: dict[Entrant, str | None] = dict.fromkeys(everyone)
             for each in sorted(rivals, key=lambda entrant: repr(entrant.candidate.schedule.packings)):

@@ -17,7 +17,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from autotune.engine import system
-from autotune.errors import AutotuneError, warn
+from autotune.errors import AutotuneError, TooLargeError, warn
 from autotune.problem import Status
 
 Beat = Callable[[], None]
@@ -26,11 +26,17 @@ LEAST_PATIENCE_S = 4.0
 _SLOWEST_FLOPS = 2e8  # a second: a hundredth of a small board's peak
 _LOOKS = 4  # at a silent child, within its patience. Each wakes the parent, beside a timing
 
+# It is about locks that other threads hold. The child takes none but those that a fork waits for.
+warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning, __name__)
+
 
 class Died(Exception):
     def __init__(self, status: Status, detail: str, beats: int) -> None:
         super().__init__(detail)
         self.status, self.detail, self.beats = status, detail, beats
+
+    def for_lack_of_memory(self, what: str) -> TooLargeError:
+        return TooLargeError(f"{what} ran out of memory ({self.detail}): free some, or use a smaller batch or image")
 
 
 def patience_for(flops: int, size_bytes: int = 0) -> float:
@@ -42,14 +48,13 @@ def isolated(work: Callable[[Beat], Any], patience_s: float) -> Any:
     parent, (reader, writer) = os.getpid(), os.pipe()
     with open(reader, "rb", buffering=0) as pipe, mmap.mmap(-1, 8) as pulse:
         try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
-                child = os.fork()
+            with system.signals_blocked():  # for good in the child, where a handler's exception would unwind all this
+                if not (child := os.fork()):
+                    _serve(work, parent, writer, pulse)
         except OSError as error:
             os.close(writer)
             warn(f"this system would not fork ({error.strerror}), so a candidate that crashes would end the tuning")
             return work(lambda: None)
-        if not child:
-            _serve(work, parent, writer, pulse)
         try:
             os.close(writer)
             data = _listen(pipe.fileno(), pulse, patience_s)
@@ -97,9 +102,6 @@ def _serve(work: Callable[[Beat], Any], parent: int, writer: int, pulse: mmap.mm
     try:
         gc.freeze()  # the parent's garbage has finalizers that are the parent's to run
         system.die_with(parent)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.set_wakeup_fd(-1)
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         os.closerange(3, writer)

@@ -44,8 +44,10 @@ class Decision:
 def unraced(section: Section, existing: Existing | None, selection: Selection, setting: Setting) -> Lineup:
     if existing and not existing.is_measured:
         existing = None
-    if existing and selection.takes_guesses and selection.allows(section, existing.lineup.items()):
-        warn("the existing plan was measured and stays, as a budget of 0 cannot race it: write elsewhere to compare")
+    stands = existing and (selection.takes_guesses or (existing.size and existing.size.time_ms))
+    if existing and stands and selection.allows(section, existing.lineup.items()):
+        run = "a budget of 0" if selection.takes_guesses else "this run"
+        warn(f"the existing plan was measured and stays, as {run} cannot race it: write elsewhere to compare")
         return existing.lineup
     if setting.max_latency_ms:
         return selection.within(section, setting.space.thread_counts, setting.max_latency_ms)

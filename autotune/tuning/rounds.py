@@ -98,7 +98,9 @@ class Rounds:
         """Whether the search ended before its time was up, with nothing left to gain or nothing left to measure."""
         setting, searches, whole = self._setting, self._heaviest_first, _Spell(bench, deadline, tick)
         most, by_energy = setting.space.thread_counts[-1], bool(setting.objective.watts_power)
-        self._check_pins(replace(whole, deadline=math.inf))
+        unchecked = [[pin] for pin in self._pins() if not self.searches[pin.problem].record.has(pin)]
+        self._measure(replace(whole, deadline=math.inf), unchecked)
+        self.refuse_faulty_pins()
         # However short the budget, each run leaves something to build on.
         unmeasured = [search for search in searches if not search.is_measured]
         self._open(replace(whole, deadline=math.inf), unmeasured[:1], most)
@@ -138,18 +140,18 @@ class Rounds:
         self._best_ms.pop(trial.problem, None)
         self._gains.pop(trial.problem, None)
 
-    def _check_pins(self, spell: _Spell) -> None:
-        target = self._setting.space.target
-        pins = (Candidate.settle(contest.joined, contest.pin, target) for contest in self._contests if contest.pin)
-        for pin in dict.fromkeys(filter(None, pins)):
-            record = self.searches[pin.problem].record
-            if not record.has(pin):
-                self._measure(spell, [[pin]])
-            if pin.schedule in record.faulty:
+    def refuse_faulty_pins(self) -> None:
+        for pin in self._pins():
+            if pin.schedule in self.searches[pin.problem].record.faulty:
                 raise AutotuneError(
                     f"the pinned {pin.config.algorithm} with {pin.config.params} fails for {pin.problem.shape_text}, "
                     "as the database's status and detail show: change it with 'autotune plan pin' or 'plan unpin'"
                 )
+
+    def _pins(self) -> list[Candidate]:
+        target = self._setting.space.target
+        pins = (Candidate.settle(contest.joined, contest.pin, target) for contest in self._contests if contest.pin)
+        return list(dict.fromkeys(filter(None, pins)))
 
     def _open(self, spell: _Spell, searches: Sequence[Search], threads: int) -> None:
         for start in range(0, len(searches), _PROBLEMS_A_ROUND):
@@ -269,7 +271,8 @@ class Rounds:
         hardware, model = self._setting.hardware, self._setting.model
         for machine, trial in self._store.trials(hardware.machine, self.searches):
             candidate = Candidate.settle(trial.problem, trial.config, hardware.target)
-            if candidate and is_current(machine, trial):
+            # A lack of memory may have passed.
+            if candidate and is_current(machine, trial) and trial.status != "out_of_memory":
                 self.searches[trial.problem].add(candidate, trial)
                 self.reused += 1
         newest = self._store.trials(hardware.machine, newest=MOST_ROWS + self.reused)

@@ -47,7 +47,7 @@ def running(started: float, budget: float, shows_bar: bool) -> Iterator[Callable
 def _interrupts_deferred() -> Iterator[Callable[[], None]]:
     """Ctrl-C waits for the function given here to be called. A second one does not wait.
 
-    Raised just anywhere, it can land in an import, a finalizer or joblib, which swallow it or make it another error.
+    Raised just anywhere, it can land in an import, a finalizer or a fork, which swallow it or make it another error.
     """
     pending: list[bool] = []
 

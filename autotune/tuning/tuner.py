@@ -53,14 +53,14 @@ class Tuner:
     def contests(self) -> list[Contest]:
         return [contest for section in self._sections for contest in section.contests]
 
-    def conclude(self, ended_early: bool, exhaustive: bool) -> Outcome:
+    def conclude(self, ended_early: bool, exhaustive: bool, lost_workers: bool) -> Outcome:
         """From rows that other processes have just measured, with no network to race."""
         hardware = self._setting.hardware
         hardware = Hardware.of(self._machine, hardware.target, self._store.limits(self._machine))
         self._setting, self._ended_early = replace(self._setting, hardware=hardware), ended_early
         self._begin()
         meter = self._setting.power.meter
-        self._warn_of_gaps(selection := self._selection(), exhaustive, meter[0] if meter else None)
+        self._warn_of_gaps(selection := self._selection(), exhaustive, meter[0] if meter else None, lost_workers)
         return self._outcome(self._decisions([None] * len(self._sections), selection), selection)
 
     def predict(self) -> Outcome:
@@ -87,15 +87,20 @@ class Tuner:
         self._warn_of_gaps(selection, exhaustive, gauge.source if (gauge := setting.power.gauge) else None)
         return self._outcome(decisions, selection)
 
-    def _warn_of_gaps(self, selection: Selection, exhaustive: bool, meter: str | None) -> None:
+    def _warn_of_gaps(
+        self, selection: Selection, exhaustive: bool, meter: str | None, lost_workers: bool = False
+    ) -> None:
         searches = [search for problem, search in self._rounds.searches.items() if len(problem.chain) == 1]
-        if unmeasured := sum(not search.is_measured for search in searches):
+        if (unmeasured := sum(not search.is_measured for search in searches)) and lost_workers:
+            warn(f"for want of workers, {unmeasured} of the {len(searches)} shapes are still untuned: run again")
+        elif unmeasured:
             warn(
                 f"the budget ran out with {unmeasured} of the {len(searches)} shapes still untuned: "
                 "run again, or give a larger budget"
             )
         elif exhaustive and not self._ended_early:
-            warn("the budget ran out before every candidate was measured: run again to go on")
+            lack = "workers" if lost_workers else "budget"
+            warn(f"the {lack} ran out before every candidate was measured: run again to go on")
         elif meter and self._setting.objective.watts_power and not selection.is_metered:
             warn(
                 f"the budget ran out before the {meter} meter had read every shape's finalists, so layers were "
@@ -104,6 +109,7 @@ class Tuner:
 
     def _begin(self) -> None:
         self._rounds = Rounds(self.contests, self._setting, self._store)
+        self._rounds.refuse_faulty_pins()
         for name in sorted(self._setting.space.overridden):
             searches = self._rounds.searches.values()
             if shapes := [s.problem.shape_text for s in searches if name in s.algorithms and s.lacks(name)]:
@@ -120,7 +126,6 @@ class Tuner:
         self, workers: Workers, team: Team, deadline: float, exhaustive: bool, tick: Callable[[str], None]
     ) -> tuple[list[Decision], Selection]:
         self._progress("compiling")
-        workers.start()
         start, setting, rounds = time.perf_counter(), self._setting, self._rounds
         tracks = [Track(graph, setting, workers, team) for graph in self._workload.graphs]
         defaults = list(map(self._first_run, tracks, self._sections))
