@@ -11,7 +11,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from autotune import folders, forks
+from autotune import bounds, folders, forks
 from autotune.deployment import Deployment
 from autotune.engine import system
 from autotune.engine.affinity import pinned
@@ -96,6 +96,8 @@ class Server:
                 lane.is_busy = True
                 with pinned(self.deployment.cpus):
                     return self._run(lane, shapes, feed)
+            except MemoryError as error:
+                raise error if isinstance(error, AutotuneError) else bounds.out_of_memory("this run") from None
             finally:
                 lane.is_busy = False
 

@@ -21,6 +21,9 @@ import pytest
 from autotune import AutotuneError, Session, serving
 from autotune.deployment import Deployment
 from autotune.engine import system
+from autotune.jit.compiler import object_code
+from autotune.jit.target import host_target
+from autotune.kernels.probes import FmaProbe
 
 system.default_threads = system.usable_cores = lambda: 2
 MODEL = "m.onnx"
@@ -264,6 +267,8 @@ def exit_with_runs_in_flight():
     for target, arguments in (serve, [Session(MODEL)]), (serve, [Session(MODEL, threads=1)]):
         threading.Thread(target=target, args=arguments, daemon=True).start()
     threading.Thread(target=lambda: [Session(MODEL) for _ in range(10**6)], daemon=True).start()
+    probes = (FmaProbe(turns) for turns in range(1, 10**6))
+    threading.Thread(target=lambda: [object_code(probe, host_target()) for probe in probes], daemon=True).start()
     PRELOADED.append(Session(MODEL))
     assert _preloaded(0)
     for _ in range(100):

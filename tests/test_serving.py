@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
 )
 def test_in_a_process_of_its_own(folder, case):
     env = os.environ | {"PYTHONPATH": str(CASES.parents[1]), "PYTHONWARNINGS": "ignore::DeprecationWarning"}
-    ended = subprocess.run([sys.executable, CASES, case], cwd=folder, env=env, capture_output=True, timeout=300)
+    ended = subprocess.run([sys.executable, CASES, case], cwd=folder, env=env, capture_output=True, timeout=200)
     print(ended.stdout.decode())
     assert (ended.returncode, ended.stderr.decode()) == (0, "")
 

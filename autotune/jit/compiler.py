@@ -6,13 +6,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from autotune import forks
 from autotune.jit.function import Routine
+from autotune.jit.shelter import sheltered
 from autotune.jit.target import Target
-
-# llvmlite's own, which it takes for each call. With a second one, a finalizer could take the two in the other order.
-LLVM_LOCK = llvm.ffi.lib._lock._lock
-forks.hold_across_forks(LLVM_LOCK)
 
 
 def with_callees(routines: Iterable[Routine]) -> dict[str, Routine]:
@@ -28,15 +24,20 @@ def with_callees(routines: Iterable[Routine]) -> dict[str, Routine]:
 
 
 def object_code(routine: Routine, target: Target) -> bytes:
-    text = routine.write(target)
-    with LLVM_LOCK, llvm.create_context() as context, _optimised(text, target, context) as module:
+    return _emit(routine.write(target), target)
+
+
+@sheltered
+def _emit(text: str, target: Target) -> bytes:
+    with llvm.create_context() as context, _optimised(text, target, context) as module:
         return bytes(_shared_machine(target).emit_object(module))
 
 
+@sheltered
 def assembly(routine: Routine, target: Target) -> str:
     """With LLVM's comments, which mark loops and spills."""
     text = routine.write(target)
-    with LLVM_LOCK, llvm.create_context() as context, _optimised(text, target, context) as module:
+    with llvm.create_context() as context, _optimised(text, target, context) as module:
         machine = target_machine(target)
         machine.set_asm_verbosity(True)
         return str(machine.emit_assembly(module))

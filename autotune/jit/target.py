@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from autotune.errors import AutotuneError
+from autotune.jit.shelter import sheltered
 
 # Floats in a vector, and vector registers.
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "generic": (4, 16)}
@@ -57,6 +58,7 @@ def host_target() -> Target:
 
 
 @functools.cache
+@sheltered
 def _host_target(limit: str) -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith("x86_64"):

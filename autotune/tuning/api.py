@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 
+from autotune import bounds
 from autotune.energy import meters
 from autotune.engine import system
 from autotune.engine.affinity import CpuList, pinned
@@ -88,6 +89,7 @@ def tune(
     return run(request, started).plan
 
 
+@bounds.explaining_exhaustion("tuning")
 def run(request: Request, started: float) -> Outcome:
     """The budget counts from `started`, on the clock of `time.perf_counter`."""
     order, target, existing = Order(request), host_target(), request.existing
