@@ -1,9 +1,9 @@
 """What users see when something is wrong."""
 
+import contextlib
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -37,12 +37,14 @@ def warn(message: str) -> None:
         notes.append(printable(message))
         return
     package, frame, level = Path(__file__).parent, sys._getframe(), 1
-    while frame.f_back and Path(frame.f_code.co_filename).is_relative_to(package):
+    while frame.f_back and (
+        (file := frame.f_code.co_filename) == contextlib.__file__ or Path(file).is_relative_to(package)
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(printable(message), AutotuneWarning, stacklevel=level)
 
 
-@contextmanager
+@contextlib.contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """This thread's go into the list. `warnings.catch_warnings` would take every thread's."""
     notes: list[str] = []

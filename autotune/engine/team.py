@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.engine import memory, system
+from autotune.engine.affinity import allowed_cpus
 from autotune.errors import warn
 from autotune.jit.cache import CodeCache
 from autotune.jit.function import Routine
@@ -18,6 +19,8 @@ from autotune.kernels.layout import Floats, Step, round_up, staggered
 from autotune.kernels.runner import Crew, Entry, Job, Leader, Span, Worker
 
 _LEADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+# To yield is to lose a whole time slice to any busy process. But threads that must share cores need each other's.
+_SPINS = 2000, 200
 _ABANDONED: list[object] = []
 
 
@@ -51,7 +54,7 @@ class Stretch:
         self._job[[Job.ENTRIES, Job.COUNT, Job.THREADS]] = memory.address(entries), len(calls), self.threads
         self._job[[Job.SCRATCH, Job.SCRATCH_PITCH]] = memory.address(scratch), scratch.shape[1]
         self._job[[Job.COUNTERS, Job.COUNTER_PITCH]] = memory.address(counters), pitch
-        self._job[Job.NAPS] = naps
+        self._job[[Job.NAPS, Job.SPINS]] = naps, _SPINS[self.threads > len(allowed_cpus())]
         self.address = memory.address(self._job)
         self._alive = library, scratch, [call.arguments for call in calls], entries, counters
 

@@ -13,7 +13,6 @@ from enum import IntEnum
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Condition, Index, Int, Pointer, choose
 
-_SPINS = 200  # before a wait gives the core away on every turn, in case the thread it waits for needs it
 _SPINS_BEFORE_NAPS, _NAP_NS = 2000, 50_000
 _BACK = 2**32  # one word counts the claims on the front of a share and, in these units, those on its back
 _CLOCK_MONOTONIC = "1"
@@ -34,6 +33,7 @@ class Job(IntEnum):
     STAMPS = 7  # a timespec for the start and for each step's end, or null
     NAPS = 8  # whether threads that steps leave out sleep through them, which saves energy but wakes them late
     SPANS = 9  # a Span for each thread and step, or null
+    SPINS = 10  # before a wait gives the core away on every turn, in case the thread that it waits for needs it
 
 
 class Span(IntEnum):
@@ -54,7 +54,9 @@ def _libc(fn: Function, name: str, *pointers: Pointer) -> Condition:
     return Condition(fn, fn.value(f"icmp eq i32 {status}, 0"))
 
 
-def _wait(fn: Function, done: Callable[[], Condition], give_way: Callable[[], None] | None = None) -> None:
+def _wait(
+    fn: Function, job: Pointer, done: Callable[[], Condition], give_way: Callable[[], None] | None = None
+) -> None:
     turns = fn.counter(0)
     with fn.forever() as leave:
         leave.when(done())
@@ -63,7 +65,7 @@ def _wait(fn: Function, done: Callable[[], Condition], give_way: Callable[[], No
             fn.external("llvm.x86.sse2.pause", "void")
         else:
             fn.external("llvm.aarch64.isb", "void", ("i32", "15"))
-        with fn.when(turns.word() > _SPINS):
+        with fn.when(turns.word() > job.word(Job.SPINS)):
             if give_way:
                 give_way()
             else:
@@ -138,7 +140,7 @@ class Member(Routine):
                 idle_turns.set_word(0)
                 with _spanned(fn, job, thread * job.word(Job.COUNT) + step) as taken:
                     self._take_items(fn, entry, finished, job.word(Job.COUNTER_PITCH), thread, scratch, taken)
-            _wait(fn, lambda: finished.atomic_word().equals(items), give_way)
+            _wait(fn, job, lambda: finished.atomic_word().equals(items), give_way)
             with fn.when(thread.equals(0)):
                 _stamp(fn, job, step + 1)
 
@@ -215,4 +217,4 @@ class Leader(Routine):
         with fn.forever() as leave:
             leave.when(~_libc(fn, "sem_trywait", semaphore))
             awake.set_word(awake.word() - 1)
-        _wait(fn, lambda: crew.words(Crew.LEFT).atomic_word().equals(awake.word()))
+        _wait(fn, job, lambda: crew.words(Crew.LEFT).atomic_word().equals(awake.word()))

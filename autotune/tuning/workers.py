@@ -4,6 +4,7 @@ Each of joblib's workers is a thread that compiles in a forked child. Its pool o
 application's own, cannot start from a daemon, would outlive a `kill -9`, and is no pool at all for one job.
 """
 
+import mmap
 from collections.abc import Iterable, Sequence
 
 import joblib
@@ -25,42 +26,47 @@ class Workers:
         self._failures: dict[str, str] = {}
 
     def compile(self, kernels: Iterable[Routine]) -> None:
+        """A death counts against a routine only if it happens again alone: it may have come from outside."""
         routines = with_callees(kernels).values()
-        missing = [r for r in routines if r.symbol not in self._failures and not self.cache.has(r.symbol)]
-        if count := min(len(missing), self._count):
-            shares = (joblib.delayed(self._compile)(missing[start::count]) for start in range(count))
-            joblib.Parallel(count, backend="threading")(shares)
+        while missing := [r for r in routines if r.symbol not in self._failures and not self.cache.has(r.symbol)]:
+            for suspect, _ in self._share(missing):
+                for _, death in self._share([suspect]):
+                    self._failures[suspect.symbol] = f"the compiler failed: {death}"
 
     def failure(self, kernels: Iterable[Routine]) -> str | None:
         return next((self._failures[symbol] for symbol in with_callees(kernels) if symbol in self._failures), None)
 
-    def _compile(self, routines: Sequence[Routine], is_second_try: bool = False) -> None:
-        """A death counts against a routine only if it happens again alone: it may have come from outside."""
+    def _share(self, routines: Sequence[Routine]) -> list[tuple[Routine, Died]]:
+        """Gives those that a worker died on. Each starts on its own share, then helps with the others'."""
+        count = min(len(routines), self._count)
+        places = range(len(routines))
+        orders = [[*places[start::count], *reversed(places)] for start in range(count)]
+        with mmap.mmap(-1, len(routines)) as taken:
+            jobs = (joblib.delayed(self._work)(routines, order, taken) for order in orders)
+            return list(filter(None, joblib.Parallel(count, backend="threading")(jobs)))
 
-        def work(beat: Beat) -> list[dict[str, str]]:
+    def _work(self, routines: Sequence[Routine], order: list[int], taken: mmap.mmap) -> tuple[Routine, Died] | None:
+        def work(beat: Beat) -> list[tuple[int, str, bool]]:
             results = []
-            for routine in routines:
-                try:
-                    results.append({"code": object_code(routine, self.cache.target).hex()})
-                except RuntimeError as error:
-                    results.append({"failure": str(error)})
+            for place in order:
+                if not taken[place]:  # if two take it at once, that only costs time
+                    taken[place] = 1
+                    try:
+                        results.append((place, object_code(routines[place], self.cache.target).hex(), True))
+                    except RuntimeError as error:
+                        results.append((place, str(error), False))
                 beat()
             return results
 
         try:
-            results = isolated(work, _PATIENCE_S) if routines else []
+            results = isolated(work, _PATIENCE_S)
         except Died as death:
             if death.status == "out_of_memory":
                 raise death.for_lack_of_memory("the compiler") from None
-            if is_second_try:
-                self._failures[routines[0].symbol] = f"the compiler failed: {death}"
+            return routines[order[min(death.beats, len(order) - 1)]], death
+        for place, text, is_code in results:
+            if is_code:
+                self.cache.objects[routines[place].symbol] = bytes.fromhex(text)
             else:
-                place = min(death.beats, len(routines) - 1)
-                self._compile([routines[place]], is_second_try=True)
-                self._compile([*routines[:place], *routines[place + 1 :]])
-            return
-        for routine, result in zip(routines, results, strict=True):
-            if "code" in result:
-                self.cache.objects[routine.symbol] = bytes.fromhex(result["code"])
-            else:
-                self._failures[routine.symbol] = result["failure"]
+                self._failures[routines[place].symbol] = text
+        return None
