@@ -1,13 +1,10 @@
 """The most that a file may ask for. Each limit is far above what real networks need."""
 
 import math
-import mmap
-import resource
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
-from autotune import sysfs
+from autotune import resources
 from autotune.errors import AutotuneError, TooLargeError
 
 MAX_TENSOR_VALUES = 2**31 - 1  # kernels find pixels by 32-bit offsets
@@ -55,7 +52,7 @@ def check_memory(size: int, subject: str) -> None:
     _unseen_bytes += size
     if _unseen_bytes >= _BYTES_BETWEEN_LOOKS:
         _unseen_bytes = 0
-        if size > (free := free_bytes()):
+        if size > (free := resources.free_bytes()):
             raise TooLargeError(
                 f"{subject} needs {size / 2**20:,.0f} MB of memory, but only {free / 2**20:,.0f} MB are free: "
                 "use a smaller batch, image or model, or allow the process more memory"
@@ -77,33 +74,3 @@ def explaining_exhaustion(subject: str) -> Iterator[None]:
 
 def out_of_memory(subject: str) -> TooLargeError:
     return TooLargeError(f"there is not enough memory for {subject}: use a smaller batch, image or model")
-
-
-def free_bytes() -> float:
-    """The least that the machine, the process's cgroups and its address space have left."""
-    machine = _figures(Path("/proc/meminfo"))
-    rooms = [1024 * (machine.get("MemAvailable:", math.inf) + machine.get("SwapFree:", 0))]
-    rooms += cgroup_rooms(sysfs.text(Path("/proc/self/cgroup")))
-    if (most := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        rooms.append(most - mmap.PAGESIZE * int(sysfs.text(Path("/proc/self/statm")).partition(" ")[0] or 0))
-    return max(min(rooms), 0)
-
-
-def cgroup_rooms(memberships: str) -> Iterator[int]:
-    """For each limited group in the text of /proc/self/cgroup, and its ancestors. Cached files can give way."""
-    for line in memberships.splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        names, prefix = (("limit_in_bytes", "usage_in_bytes"), "total_") if controllers else (("max", "current"), "")
-        for inner in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
-            folder = sysfs.root() / "fs/cgroup" / controllers / inner
-            most, used = (sysfs.text(folder / f"memory.{name}") for name in names)
-            if most.isdecimal() and used.isdecimal() and int(most) < 2**60:
-                kinds = _figures(folder / "memory.stat")
-                yield int(most) - int(used) + sum(kinds.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-
-
-def _figures(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in sysfs.text(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+from autotune import folders
 from autotune.files import StrPath, describe
-from autotune.folders import default_database
-from autotune.report.tables import distinct
 from autotune.store import prune, questions, reader, transfer
-from autotune.store.reader import Result
+from autotune.tabular import Row, as_dicts
 
-Rows = list[dict[str, Any]]
+Rows = list[Row]
 
 
 class Database:
@@ -22,9 +20,7 @@ class Database:
     """
 
     def __init__(self, path: StrPath | None = None) -> None:
-        if path is None:
-            path = default_database()
-        describe(path, "database")
+        describe(path := folders.database(path), "database")
         self._path = Path(path).absolute()
 
     def __repr__(self) -> str:
@@ -36,11 +32,11 @@ class Database:
 
     def machines(self, *, machine: str | None = None) -> Rows:
         """Each kind of machine, and how much was measured on it."""
-        return _dicts(questions.machines(self._path, machine))
+        return as_dicts(*questions.machines(self._path, machine))
 
     def networks(self, *, machine: str | None = None) -> Rows:
         """Each network, and how much of it was measured."""
-        return _dicts(questions.networks(self._path, machine))
+        return as_dicts(*questions.networks(self._path, machine))
 
     def best(
         self,
@@ -52,7 +48,9 @@ class Database:
         top: int = 5,
     ) -> Rows:
         """Each machine's `top` fastest candidates for a shape such as "1x64x56x56->64 k3x3 p1"."""
-        return _dicts(questions.best(self._path, shape, machine=machine, threads=threads, algorithm=algorithm, top=top))
+        return as_dicts(
+            *questions.best(self._path, shape, machine=machine, threads=threads, algorithm=algorithm, top=top)
+        )
 
     def winners(
         self,
@@ -68,11 +66,11 @@ class Database:
         found = questions.winners(
             self._path, network, machine=machine, threads=threads, algorithm=algorithm, layer=layer, outcome=outcome
         )
-        return _dicts(found)
+        return as_dicts(*found)
 
     def sql(self, query: str, parameters: Sequence[object] | Mapping[str, object] = ()) -> Rows:
         """One read-only SQLite statement. `parameters` is a list for `?` marks, or a dict for `:name` marks."""
-        return _dicts(reader.query(self._path, query, parameters))
+        return as_dicts(*reader.query(self._path, query, parameters))
 
     def export(
         self,
@@ -87,11 +85,11 @@ class Database:
         counts = transfer.export(
             self._path, path, machine=machine, network=network, threads=threads, algorithm=algorithm
         )
-        return _dicts(counts)
+        return as_dicts(*counts)
 
     def merge(self, *sources: StrPath) -> Rows:
         """Add the rows of other databases that this one lacks, all or none, and count them."""
-        return _dicts(transfer.merge(self._path, sources))
+        return as_dicts(*transfer.merge(self._path, sources))
 
     def prune(
         self,
@@ -106,10 +104,4 @@ class Database:
     ) -> Rows:
         """Remove the rows that meet all of the given criteria, and count them. At least one is needed."""
         criteria = prune.Criteria(machine, network, older_than_days, outdated, failures, keep_best)
-        return _dicts(prune.prune(self._path, criteria, dry_run))
-
-
-def _dicts(result: Result) -> Rows:
-    columns, rows = result
-    keys = distinct(columns)
-    return [dict(zip(keys, row, strict=True)) for row in rows]
+        return as_dicts(*prune.prune(self._path, criteria, dry_run))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autotune import folders, sysfs
+from autotune import folders, plan_folder, sysfs
 from autotune.engine import system
 from autotune.engine.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 from autotune.engine.blueprint import Blueprint
@@ -22,7 +22,6 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.compiler import with_callees
 from autotune.jit.target import host_target
 from autotune.plan import Plan, plan_from
-from autotune.plans import folder
 from autotune.predict.choices import Chooser
 from autotune.problem import Lineup, checked_threads
 
@@ -51,12 +50,12 @@ class Deployment:
         self.chooser = Chooser(plan, self.threads, self.target, machine)
 
     def _from_folder(self, plan: Plan | StrPath | None) -> Plan | StrPath | None:
-        if plan is None or isinstance(plan, Plan) or not folder.is_folder(plan):
+        if plan is None or isinstance(plan, Plan) or not plan_folder.is_folder(plan):
             return plan
         with pinned(self.cpus):
             machine = system.this_machine(self.target)
-        if (found := folder.found_in(plan, machine, self.model.label)) is None:
-            warn(f"{folder.none_fits(plan, machine)}: using defaults. Run tune-network here")
+        if (found := plan_folder.found_in(plan, machine, self.model.label)) is None:
+            warn(f"{plan_folder.none_fits(plan, machine)}: using defaults. Run tune-network here")
         return found
 
     def sizes(self, batch_size: int | None, sizes: Sequence[InputSize]) -> list[dict[str, Shape]]:

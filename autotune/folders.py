@@ -5,6 +5,8 @@ from pathlib import Path
 
 import platformdirs
 
+from autotune.files import StrPath
+
 _APPLICATION = "conv-autotune"
 
 
@@ -14,8 +16,9 @@ def shipped(name: str) -> Path:
     return package / name if (package / name).is_dir() else package.parent / name
 
 
-def default_database() -> Path:
-    return (_home() or platformdirs.user_data_path(_APPLICATION)) / "tuning.db"
+def database(given: StrPath | None = None) -> StrPath:
+    """The one that was given, or else the one that the tuner fills by default."""
+    return (_home() or platformdirs.user_data_path(_APPLICATION)) / "tuning.db" if given is None else given
 
 
 def code_cache(home: Path | None = None) -> Path:

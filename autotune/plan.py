@@ -11,6 +11,7 @@ from autotune.errors import AutotuneError
 from autotune.files import StrPath, check_not_newer, describe, read_text, write_atomically
 from autotune.machine import Machine
 from autotune.problem import MAX_THREADS, Activation, Config, ConvShape, Params, Problem, Unit
+from autotune.tabular import rounded
 
 _FORMAT_VERSION = 1
 _CONDITIONS = "core_type", "frequency_mhz", "power_mode"  # of the machine, saved only where there are any
@@ -80,10 +81,10 @@ class Plan:
 
         In a folder, it gets a file of its own beside other machines' plans.
         """
-        from autotune.plans import folder
+        from autotune import plan_folder
 
-        if folder.is_folder(path):
-            path = folder.place_in(path, self.machine, self.model)
+        if plan_folder.is_folder(path):
+            path = plan_folder.place_in(path, self.machine, self.model)
         check_not_newer(path, "plan", Plan.load)
         text = plan_text(self)
         # A good file must never give way to one that does not load.
@@ -95,7 +96,7 @@ class Plan:
     @bounds.explaining_exhaustion("the plan")
     def load(path: StrPath) -> "Plan":
         """Read a plan that this or any earlier version saved. A folder gives this machine's."""
-        from autotune.plans.folder import plan_file
+        from autotune.plan_folder import plan_file
 
         path = plan_file(path)
         return parse_plan(read_text(path, "plan"), describe(path, "plan"))
@@ -179,7 +180,7 @@ def _layer_document(layer: PlanLayer) -> dict[str, object]:
 
 
 def _rounded(figure: float | None) -> float | None:
-    return None if figure is None else float(f"{figure:.4g}")
+    return rounded(figure, 4)
 
 
 def _read_plan(plan: Fields) -> Plan:

@@ -12,9 +12,11 @@ from autotune.errors import AutotuneError, TooLargeError
 MAX_THREADS = 1024
 DEFAULT_BUDGET_SECONDS = 60
 ESTIMATED = "estimated"  # the source of every energy figure that no meter gave
+TIE = 0.03  # a race never drops a candidate that is this close to the best (docs/tuning.md)
 
 Activation = Literal["clamp", "transcendental"]
 Status = Literal["ok", "wrong_result", "compile_error", "crashed", "timed_out", "out_of_memory"]
+BLAMELESS: Status = "out_of_memory"  # the one failure that may pass, and so does not count against a candidate
 Params = Mapping[str, int | str]
 
 _N = r"([0-9]{1,10})"
@@ -268,6 +270,11 @@ class Trial:
         return self.time_ms / self.drift
 
     @property
+    def steady_energy_mj(self) -> float:
+        """0 if it has none."""
+        return (self.energy_mj or 0) / self.drift
+
+    @property
     def reading(self) -> Reading | None:
         if self.energy_source in (None, ESTIMATED) or not self.time_ms or not self.energy_mj:
             return None
@@ -280,3 +287,13 @@ class Trial:
             return self
         timed = replace(self, energy_mj=self.time_ms * reading.watts, energy_source=reading.source)
         return replace(timed, rails=reading.rails, idle_watts=reading.idle_watts, window_s=reading.window_s)
+
+
+def sound(trials: Sequence[Trial]) -> list[Trial]:
+    """Those that ran right, less any whose settings were at fault at another time or thread count."""
+
+    def settings(trial: Trial) -> object:
+        return trial.problem, trial.config.algorithm, trial.config.knobs
+
+    faulty = {settings(trial) for trial in trials if trial.status not in ("ok", BLAMELESS)}
+    return [trial for trial in trials if trial.status == "ok" and not (faulty and settings(trial) in faulty)]

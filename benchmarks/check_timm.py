@@ -23,9 +23,9 @@ from safetensors.torch import save_file
 from sklearn.datasets import load_sample_image
 
 import autotune
+from autotune.accuracy import TOLERANCE
 
 CHECKPOINT = "resnet50.a1_in1k"
-TOLERANCE = 1e-4  # the largest error over the largest logit
 
 
 def photographs() -> dict[str, Any]:

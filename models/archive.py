@@ -9,6 +9,7 @@ from typing import Any
 from autotune.energy.estimate import Estimate
 from autotune.machine import Limits, Machine
 from autotune.problem import ESTIMATED, Config, Problem, Trial, parse_chain
+from autotune.tabular import rounded
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Archive:
 def save(archive: Archive, path: Path) -> None:
     problems: dict[Problem, list[list[Any]]] = {}
     for trial in archive.trials:
-        figures = (float(f"{figure:.4g}") for figure in (trial.steady_time_ms, trial.drift))
+        figures = (rounded(figure, 4) for figure in (trial.steady_time_ms, trial.drift))
         config = trial.config
         row = [config.algorithm, config.params, config.threads, trial.generator, *figures, trial.samples]
         problems.setdefault(trial.problem, []).append(row)

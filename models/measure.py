@@ -15,7 +15,6 @@ from autotune.engine import limits, system
 from autotune.engine.team import Team
 from autotune.jit.cache import CodeCache
 from autotune.jit.target import host_target
-from autotune.learning.samples import is_current
 from autotune.predict.candidates import Candidate
 from autotune.predict.hardware import Hardware
 from autotune.predict.model import cpu_label
@@ -23,6 +22,7 @@ from autotune.predict.model_file import shipped_model
 from autotune.predict.pool import Pool
 from autotune.predict.space import Space
 from autotune.problem import Problem, Trial
+from autotune.store import is_current
 from autotune.tuning.bench import Bench
 from autotune.tuning.record import Record
 from autotune.tuning.workers import Workers

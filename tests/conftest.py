@@ -33,6 +33,11 @@ def sysfs(tmp_path, monkeypatch):
     return tmp_path / "sys"
 
 
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setattr("autotune.engine.system.usable_cores", lambda: 2)
+
+
 @pytest.fixture(autouse=True)
 def idle_machine(monkeypatch):
     """Whether the machine that runs the tests is busy must not decide them."""

@@ -19,6 +19,7 @@ from autotune.array_files import read_arrays
 from autotune.classify.labels import Labels
 from autotune.classify.samples import Sample
 from autotune.classify.truth_file import read_claims
+from autotune.engine.team import Stretch
 from autotune.graph.networks.checkpoints import open_checkpoint
 from autotune.jit.target import host_target
 from autotune.predict.model_file import load_cost_model
@@ -63,7 +64,8 @@ def run_model(random, data, feed):
     written("weights.bin", bytes(512))
     with autotune.Session(written("mutant.onnx", data), threads=random.choice((1, 2))) as session:
         session.run(None, models.feed_for(random, session, feed))
-        return "ran natively" if any(p.native_calls for p in session._server.lanes[0].programs.values()) else "ran"
+        stages = [stage for program in session._server.lanes[0].programs.values() for stage, _ in program._stages]
+        return "ran natively" if any(isinstance(stage, Stretch) for stage in stages) else "ran"
 
 
 def model_bytes(random):

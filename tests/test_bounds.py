@@ -14,9 +14,8 @@ from handmade import Net, check
 from onnx import AttributeProto, TensorProto, helper
 from small_models import chain
 
-from autotune import AutotuneError, Database, Plan, Session, bounds, tune
-from autotune.array_files import read_arrays
-from autotune.classify.arrays import open_array
+from autotune import AutotuneError, Database, Plan, Session, bounds, resources, tune
+from autotune.array_files import map_array, read_arrays
 from autotune.errors import NewerFormatError, TooLargeError
 from autotune.graph.lowering import lower
 from autotune.graph.model import load_model
@@ -36,7 +35,7 @@ def no_code(monkeypatch):
 
 @pytest.fixture
 def small_machine(monkeypatch):
-    monkeypatch.setattr(bounds, "free_bytes", lambda: 100 << 20)
+    monkeypatch.setattr(resources, "free_bytes", lambda: 100 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -126,11 +125,11 @@ def test_room_in_cgroups(sysfs):
         (folder := sysfs / "fs/cgroup" / group).mkdir(parents=True, exist_ok=True)
         for name, value in values.items():
             (folder / f"memory.{name}").write_text(f"{value}\n")
-    assert list(bounds.cgroup_rooms("0::/a/b\n4:memory:/c\n1:cpu:/a")) == [400, 70]
+    assert list(resources.cgroup_rooms("0::/a/b\n4:memory:/c\n1:cpu:/a")) == [400, 70]
     (sysfs / "fs/cgroup/memory.max").write_text("9000")
     (sysfs / "fs/cgroup/memory/memory.limit_in_bytes").write_text("1450")
     (sysfs / "fs/cgroup/memory.current").write_text("8000")
-    assert bounds.free_bytes() == 1000
+    assert resources.free_bytes() == 1000
 
 
 @pytest.mark.parametrize(("error", "message"), [(MemoryError, "not enough memory"), (RecursionError, "too deeply")])
@@ -263,7 +262,7 @@ READERS = {
     "cost model": model_file.load_cost_model,
     "list": read_shape_list,
     "inputs": lambda path: read_arrays(path, "inputs file"),
-    "array": lambda path: open_array(str(path), "array"),
+    "array": lambda path: map_array(str(path), "array"),
 }
 
 

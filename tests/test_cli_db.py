@@ -1,8 +1,8 @@
 import csv
 import json
 
+import made_up_rows as made_up
 import pytest
-import test_database_rows as made_up
 from click.testing import CliRunner
 
 from autotune.cli.db import db

@@ -5,20 +5,19 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from commands import command
 from onnx import TensorProto, helper
 from PIL import Image
 from small_models import chain, error, expected, image, model_of
 
 from autotune import Session, tune
 from autotune.classify.labels import Labels
-from autotune.cli.main import main
 from autotune.engine.program import Program
 
 COLOURS = {"red": (255, 102, 51), "green": (51, 255, 102), "blue": (102, 51, 255)}
@@ -50,17 +49,10 @@ def files(tmp_path, monkeypatch):
     Path("val/._a.png").write_text("a resource fork")
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def call(*arguments, status=0, format="json"):
-        monkeypatch.setattr(sys, "argv", ["autotune", "run", *arguments, "--threads", "1", "--format", format])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as exit:
-            main()
-        out, err = capsys.readouterr()
-        assert (exit.value.code or 0) == status, err
-        return SimpleNamespace(out=out, err=err, rows=json.loads(out) if out and format == "json" else None)
-
-    return call
+def run(*arguments, status=0, format="json"):
+    ended = command("autotune run", *arguments, "--threads", "1", "--format", format)
+    assert ended.status == status, ended.err
+    return ended
 
 
 def column(result, name):
@@ -71,7 +63,7 @@ def softmax(values):
     return np.exp(values) / np.exp(values).sum()
 
 
-def test_a_folder_in_order_with_names_and_accuracy(run):
+def test_a_folder_in_order_with_names_and_accuracy():
     result = run("m.onnx", "val", "--top", "1", "--labels", "val/labels.txt", "--truth", "val", "--batch-size", "2")
     assert [Path(name).stem for name in column(result, "sample")] == ["a", "b c", "d", "e", "f"]
     assert column(result, "label") == ["blue", "red", "green", "red", "green"]
@@ -91,27 +83,27 @@ def test_a_folder_in_order_with_names_and_accuracy(run):
         ({"shape": (1, 1, 8, 8)}, ["--preset", "raw"], [142]),
     ],
 )
-def test_each_kind_of_input(model, options, scores, run):
+def test_each_kind_of_input(model, options, scores):
     save_model("m.onnx", **model)
     run("m.onnx", "val/red/deep/e.png", *options, "-o", "out.npz")
     np.testing.assert_allclose(np.load("out.npz")["y"], [scores], rtol=1e-5)
 
 
 @pytest.mark.parametrize("last", [(), ("Softmax",), ("LogSoftmax",)])
-def test_there_is_one_softmax(last, run):
+def test_there_is_one_softmax(last):
     save_model("m.onnx", ("n", 3, 8, 8), *last)
     result = run("m.onnx", "val/red/deep/e.png", "--preset", "inception")
     assert column(result, "probability") == pytest.approx(softmax([1, -0.2, -0.6]), rel=1e-5)
 
 
-def test_a_sigmoid_is_doubted_until_it_is_declared(run):
+def test_a_sigmoid_is_doubted_until_it_is_declared():
     save_model("m.onnx", ("n", 3, 8, 8), "Sigmoid")
     arguments = "m.onnx", "val/red/deep/e.png", "--preset", "unit", "--top", "1"
     assert "--scores probabilities" in run(*arguments).err
     assert column(run(*arguments, "--scores", "probabilities"), "probability") == pytest.approx([0.731059])
 
 
-def test_top_five_by_hand(run):
+def test_top_five_by_hand():
     onnx.save(model_of([helper.make_node("Neg", ["x"], ["y"])], ("n", 7)), "m.onnx")
     scores = np.tile(np.arange(7.0), (5, 1))
     scores[4, 3] = np.nan
@@ -123,7 +115,7 @@ def test_top_five_by_hand(run):
 
 
 @pytest.mark.parametrize(("batch", "padding", "sizes"), [("n", 0, [4, 4, 1]), (4, 3, [4, 4, 4])])
-def test_the_short_batch_counts_its_own_samples_and_no_compiling(batch, padding, sizes, run, monkeypatch):
+def test_the_short_batch_counts_its_own_samples_and_no_compiling(batch, padding, sizes, monkeypatch):
     onnx.save(model := chain((batch, 8, 6, 6), [(8, 3)]), "m.onnx")
     x, seen, clock, real = image(9, 8, 6, 6), [], [0], Session.run
     np.save("many.npy", np.asfortranarray(x[:8], ">f8"))
@@ -149,7 +141,7 @@ def test_the_short_batch_counts_its_own_samples_and_no_compiling(batch, padding,
     assert np.load("out.npz")["samples"].tolist()[-2:] == ["many.npy[7]", "one.npy"]
 
 
-def test_outputs_of_different_shapes_are_saved_apart(run):
+def test_outputs_of_different_shapes_are_saved_apart():
     onnx.save(model_of([helper.make_node("Neg", ["x"], ["y"])], ("n", 2, "w")), "m.onnx")
     np.save("a.npy", image(2, 3))
     np.save("b.npy", image(2, 5))
@@ -157,7 +149,7 @@ def test_outputs_of_different_shapes_are_saved_apart(run):
     np.testing.assert_array_equal(np.load("out.npz")["y/1"], -image(1, 2, 5))
 
 
-def test_unreadable_inputs_are_named_and_skipped(run):
+def test_unreadable_inputs_are_named_and_skipped():
     class Marker:
         def __reduce__(self):
             return open, ("unpickled", "w")
@@ -211,7 +203,7 @@ def test_each_kind_of_labels_file(text):
         "2,a.png\n2,b c.png\n0,d.png",
     ],
 )
-def test_each_kind_of_truth_file(text, run):
+def test_each_kind_of_truth_file(text):
     Path("truth").write_text(text, "utf-8")
     Path("labels").write_text("n00000001 red\nn00000002 green\nn00000003 blue sky")
     result = run("m.onnx", "val", "--labels", "labels", "--truth", "truth", "--top", "1")
@@ -220,17 +212,17 @@ def test_each_kind_of_truth_file(text, run):
     assert "no class: 2" in result.err
 
 
-def test_folders_without_labels_are_numbered_as_imagefolder_does(run):
+def test_folders_without_labels_are_numbered_as_imagefolder_does():
     assert column(run("m.onnx", "val", "--truth", "val", "--top", "1"), "true_class") == [0, 0, 1, 2, 2]
 
 
-def test_a_plan_gives_the_batch_and_image_size(run):
+def test_a_plan_gives_the_batch_and_image_size():
     onnx.save(chain(("n", 3, "h", "w"), [(8, 3)]), "m.onnx")
     tune("m.onnx", input_shape=(2, 3, 6, 10), threads=1, budget=0).save("plan.json")
     assert column(run("m.onnx", "val", "--plan", "plan.json"), "first_batch_shape") == ["2x8x6x10"]
 
 
-def test_names_stay_text(run):
+def test_names_stay_text():
     paint("=1+1\x1b[2J.png", "red")
     Path("labels").write_text(json.dumps(["@SUM(1)\x1b[2J", "b", "c"]))
     arguments = "m.onnx", "=1+1\x1b[2J.png", "--labels", "labels", "--top", "1"
@@ -239,7 +231,7 @@ def test_names_stay_text(run):
     assert run(*arguments, format="table").out.count("\\x1b[2J") == 2
 
 
-def test_accuracy_from_seeded_weights_is_flagged(run, monkeypatch):
+def test_accuracy_from_seeded_weights_is_flagged(monkeypatch):
     save_model("small.onnx", ("n", 8, 8, 3), axes=(1, 2))
     monkeypatch.setattr("autotune.graph.networks.build", lambda _: onnx.load("small.onnx"))
     result = run("resnet50v15_imagenet", "val", "--truth", "val", "--summary")
@@ -271,7 +263,7 @@ def test_accuracy_from_seeded_weights_is_flagged(run, monkeypatch):
         ("m.onnx val --truth val --labels f", "red\nblue\nblue", "names classes 1 and 2"),
     ],
 )
-def test_bad_usage_gets_one_message(arguments, text, cause, run):
+def test_bad_usage_gets_one_message(arguments, text, cause):
     save_model("fixed.onnx", (1, 3, "h", "w"))
     paint("twin/green/d.png", "green")
     Path("f").write_text(text)

@@ -4,19 +4,18 @@ import os
 import signal
 import subprocess
 import sys
-import time
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
+import commands
 import onnx
 import pytest
 from onnx import helper
+from processes import command_lines_in, wait_until
 from small_models import chain, model_of
 
 from autotune import AutotuneError, Plan
-from autotune.cli.main import tune_network
-from autotune.store import query
+from autotune.store.reader import query
 
 # One candidate a shape, so that the search ends long before the budget does.
 QUICK = "--algorithms", "direct", "--space", "one.toml", "--threads", "1", "--budget", "3000"
@@ -39,18 +38,11 @@ def files(tmp_path, monkeypatch):
     Path("loop").symlink_to("loop")
 
 
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["tune-network", "--db", "tuning.db", *arguments])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            tune_network()
-        return stop.value.code or 0, *capsys.readouterr()
-
-    return command
+def command(*arguments):
+    return commands.command("tune-network --db tuning.db", *arguments)
 
 
-def test_the_table_and_a_second_run(command):
+def test_the_table_and_a_second_run():
     status, out, err = command("m.onnx", *QUICK)
     assert status == 0
     assert "tuning 100%" in err
@@ -66,13 +58,13 @@ def test_the_table_and_a_second_run(command):
     assert Path("m.plan.json").read_text() == before
 
 
-def test_a_budget_of_zero_marks_its_layers(command):
+def test_a_budget_of_zero_marks_its_layers():
     rows = json.loads(command("m.onnx", "--budget", "0", "--format", "json")[1])
     assert [row["time_source"] for row in rows] == ["predicted"] * 4
     assert Path("m.plan.json").read_text().count('"predicted"') == 4
 
 
-def test_a_damaged_plan_is_replaced_and_a_newer_one_is_left(command):
+def test_a_damaged_plan_is_replaced_and_a_newer_one_is_left():
     Path("m.plan.json").write_text('{"format_version": 1, "layers": [')
     status, _, err = command("m.onnx", "--budget", "0")
     assert (status, len(Plan.load("m.plan.json").layers)) == (0, 4)
@@ -86,7 +78,7 @@ def test_a_damaged_plan_is_replaced_and_a_newer_one_is_left(command):
 @pytest.mark.parametrize(
     ("format", "parse"), [("json", json.loads), ("csv", lambda text: list(csv.DictReader(text.splitlines())))]
 )
-def test_formats_for_programs_print_only_the_layers(command, format, parse):
+def test_formats_for_programs_print_only_the_layers(format, parse):
     _, out, err = command("m.onnx", *QUICK, "--format", format)
     rows = parse(out)
     assert [",".join(row) for row in rows] == [COLUMNS] * 4
@@ -94,20 +86,20 @@ def test_formats_for_programs_print_only_the_layers(command, format, parse):
     assert "mJ (estimated)" in err
 
 
-def test_a_note_during_tuning_has_its_own_line(command):
+def test_a_note_during_tuning_has_its_own_line():
     status, _, err = command("m.onnx", "--budget", "0.001")
     assert status == 0
     assert any(line.startswith("note: the budget ran out") for line in err.splitlines())
 
 
-def test_several_input_shapes(command):
+def test_several_input_shapes():
     shapes = "--input-shape", "x=1,8,6,6", "--input-shape", "x=2x8x9x7"
     assert command("free.onnx", *shapes, "--budget", "0", "--objective", "edp", "-o", "p.json")[0] == 0
     plan = Plan.load("p.json")
     assert ([size.inputs["x"] for size in plan.sizes], plan.objective) == ([(1, 8, 6, 6), (2, 8, 9, 7)], "edp")
 
 
-def test_a_shape_list(command):
+def test_a_shape_list():
     Path("layers.txt").write_text(
         'mb1ic8ih8oc16kh3ph1n"first"\nmb1ic8ih8oc16kh3ph1n"again"\nmb2ic16ih5oc16kh1n"last"\n'
     )
@@ -161,7 +153,7 @@ def test_a_shape_list(command):
         ("m.onnx --db .", "folder"),
     ],
 )
-def test_bad_input_gets_one_message_before_tuning_starts(command, monkeypatch, line, cause):
+def test_bad_input_gets_one_message_before_tuning_starts(monkeypatch, line, cause):
     monkeypatch.setattr("autotune.tuning.api.Tuner", lambda *_: pytest.fail("tuning started"))
     before = {path: path.read_bytes() for path in Path().iterdir() if path.is_file()}
     status, out, err = command(*line.split())
@@ -172,27 +164,10 @@ def test_bad_input_gets_one_message_before_tuning_starts(command, monkeypatch, l
     assert {path: path.read_bytes() for path in Path().iterdir() if path.is_file()} == before
 
 
-def command_lines_in(group):
-    found = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            state, _, its_group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
-            if int(its_group) == group and state != "Z":
-                found.append((folder / "cmdline").read_text())
-    return found
-
-
 def stored():
     with suppress(AutotuneError):
         return query("tuning.db", "SELECT count(*) FROM measurements")[1][0][0]
     return 0
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -22,7 +22,7 @@ from autotune.engine.affinity import allowed_cpus
 from autotune.engine.system import this_machine
 from autotune.engine.team import Team
 from autotune.jit.target import host_target
-from autotune.store import query
+from autotune.store.reader import query
 
 MODEL, FEED = chain(layers=((16, 3),)), {"x": image(1, 8, 12, 12)}
 *OTHERS, LAST = sorted(allowed_cpus())

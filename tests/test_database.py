@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
-from test_database_rows import (
+from made_up_rows import (
     ARM,
     BIG_ZEN,
     MACHINES,
@@ -37,6 +37,15 @@ from autotune import AutotuneError, Database
 from autotune.kernels.registry import ALGORITHMS
 from autotune.problem import ConvShape
 from autotune.store import Store, read, schema
+
+
+def test_the_winners_view(tmp_path):
+    db = fill(tmp_path / "a.db", random_trials())
+    rows = check_winners(db)
+    assert {row["outcome"] for row in rows} == {"won", "tied", "lost", "not applicable", "not measured"}
+    assert len({row["reason"] for row in rows if row["outcome"] == "not measured"}) == 3
+    with closing(sqlite3.connect(db.path)) as plain:
+        assert plain.execute("SELECT * FROM winners").fetchall() == [tuple(row.values()) for row in rows]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from test_database_rows import (
+from made_up_rows import (
     ARM,
     BIG_ZEN,
     DEPTHWISE,

@@ -19,12 +19,14 @@ from pathlib import Path
 import onnx
 import pytest
 from commands import command, rows
+from made_up_rows import files as contents
+from processes import command_lines_in, python, wait_until
 from small_models import chain
-from test_cli_tune import command_lines_in, wait_until
-from test_store import MACHINE, TRIAL, contents
+from test_store import MACHINE, TRIAL
 
 from autotune import Database, Plan
-from autotune.store import Store, connection, query, writer
+from autotune.store import Store, connection, writer
+from autotune.store.reader import query
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -84,14 +86,6 @@ def tuner(preamble="", *options):
         finally:
             if command_lines_in(process.pid):
                 os.killpg(process.pid, signal.SIGKILL)
-
-
-def python(code, *arguments, mounts=""):
-    """With `mounts`, in a namespace of its own, which takes them away when it ends."""
-    prefix = ["unshare", "-rm", "sh", "-ec", f'{mounts}; exec "$@"', "sh"] if mounts else []
-    if mounts and (not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode):
-        pytest.skip("this system lets no test mount anything")
-    return subprocess.run([*prefix, sys.executable, "-c", code, *arguments], capture_output=True, text=True)
 
 
 def trials():
@@ -243,7 +237,7 @@ def test_every_state_can_be_queried_and_then_tuned_into(tmp_path):
 
 def test_every_state_can_be_queried_on_a_read_only_mount(tmp_path):
     paths = left_behind(tmp_path / "left")
-    ended = python(QUERY_EACH, *paths, mounts="mount --bind left left; mount -o remount,bind,ro left")
+    ended = python("-c", QUERY_EACH, *paths, mounts="mount --bind left left; mount -o remount,bind,ro left")
     assert ended.stdout.splitlines() == ["2"] * 6, ended.stderr
     assert list(Path("temporary").iterdir()) == []
 
@@ -251,7 +245,7 @@ def test_every_state_can_be_queried_on_a_read_only_mount(tmp_path):
 def test_a_killed_tuner_s_database_can_be_queried_with_no_room_anywhere(tmp_path):
     paths = [path for path in left_behind(tmp_path / "left") if "mid-write" not in path]
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
-    ended = python(limit + QUERY_EACH, *paths)
+    ended = python("-c", limit + QUERY_EACH, *paths)
     assert ended.stdout.splitlines() == ["2"] * 5, ended.stderr
 
 
@@ -292,7 +286,7 @@ print(json.dumps(found))
 def test_no_room_for_the_database_the_plan_or_the_code(tmp_path, mounts):
     left_behind(tmp_path / "left")
     Path("disk").mkdir()
-    ended = python(WHEN_FULL, mounts=mounts)
+    ended = python("-c", WHEN_FULL, mounts=mounts)
     assert ended.returncode == 0, ended.stderr
     found = json.loads(ended.stdout)
     [note] = found.pop("cache")
@@ -316,7 +310,7 @@ def test_a_query_keeps_the_locks_of_the_rest_of_the_process():
     with closing(sqlite3.connect("tuning.db", isolation_level=None)) as holder:
         holder.execute("BEGIN IMMEDIATE")
         assert len(trials()) == 1
-        rival = python("import sqlite3; sqlite3.connect('tuning.db', timeout=0).execute('BEGIN IMMEDIATE')")
+        rival = python("-c", "import sqlite3; sqlite3.connect('tuning.db', timeout=0).execute('BEGIN IMMEDIATE')")
     assert "database is locked" in rival.stderr
 
 

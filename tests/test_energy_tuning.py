@@ -20,15 +20,14 @@ from autotune.engine import system
 from autotune.engine.affinity import allowed_cpus
 from autotune.engine.team import Team
 from autotune.problem import Config, Problem, Reading, Trial
-from autotune.store import Store, query
+from autotune.store import Store
+from autotune.store.reader import query
 from autotune.tuning.deadline import Way, within
 
 MODEL = chain((1, 16, 12, 12), ((16, 3), (16, 3), (24, 3)))
 
 
-@pytest.fixture(autouse=True)
-def two_cores(monkeypatch):
-    monkeypatch.setattr(system, "usable_cores", lambda: 2)
+pytestmark = pytest.mark.usefixtures("two_cores")
 
 
 @pytest.fixture

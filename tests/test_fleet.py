@@ -17,6 +17,7 @@ import onnx
 import pytest
 from commands import command, refusal
 from made_up_timings import HARDWARE, MACHINE, problem
+from processes import wait_until
 from small_models import chain, error, expected, image
 
 from autotune import AutotuneWarning, Database, Plan, Session
@@ -37,13 +38,6 @@ from autotune.tuning.load import LoadWatch
 LoadWatch.share = lambda _: 1
 from distributed.cli.dask_worker import main
 main()"""
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 @pytest.fixture

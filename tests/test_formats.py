@@ -22,7 +22,8 @@ from autotune.kernels.registry import ALGORITHMS
 from autotune.machine import Machine
 from autotune.predict import features, model_file
 from autotune.problem import Config
-from autotune.store import Store, connection, query, read, schema
+from autotune.store import Store, connection, read, schema
+from autotune.store.reader import query
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MODEL, FEED = FIXTURES / "small.onnx", {"x0": image(1, 8, 12, 12)}

@@ -1,19 +1,10 @@
 """A quick, seeded part of the campaign in fuzzing.py, and that the campaign sees each kind of fault."""
 
-import os
 import re
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import fuzzing
-
-
-def python(*arguments):
-    folder = Path(fuzzing.__file__).parent
-    paths = {"PYTHONPATH": os.pathsep.join(map(str, (folder, folder.parent)))}
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, env=os.environ | paths)
+from processes import python
 
 
 def test_mutated_inputs_give_results_or_our_errors():

@@ -15,6 +15,7 @@ from autotune import AutotuneError, AutotuneWarning, Plan, Session
 from autotune.engine import system
 from autotune.kernels.registry import ALGORITHMS
 from autotune.problem import Config, Trial
+from autotune.report.page.evidence import evidence_for, timed
 from autotune.store import Store
 from autotune.tuning.fixture import Fixture
 
@@ -111,6 +112,26 @@ def test_explain_gives_each_algorithms_best_and_margin(plan):
     ]
     assert rows("autotune plan explain p.json 1 --db t.db") == found
     assert "Did you mean 'conv" in refusal("autotune plan explain p.json conv9")
+
+
+@pytest.mark.parametrize(("status", "best_ms"), [("crashed", 2), ("out_of_memory", 1)])
+def test_every_tool_rules_out_the_same_candidates(plan, status, best_ms):
+    store(plan, 1, ("winograd", 1, {"block": 4}), ("winograd", 2, {"block": 6}))
+    layer, version = plan.layers[1], ALGORITHMS["winograd"].version
+    with Store("t.db") as database:
+        database.add(plan.machine, Trial(layer.problem, Config.of("winograd", {"block": 4}, 2), version, status))
+        if status == "out_of_memory":
+            database.add(plan.machine, Trial(layer.problem, Config.of("winograd", {"block": 4}, 1), version, status))
+    explained = {row["algorithm"]: row["time_ms"] for row in rows("autotune plan explain p.json conv1 --db t.db")}
+    rows("autotune plan pin p.json conv1 --algorithm winograd --db t.db -o q.json")
+    database = autotune.Database("t.db")
+    assert {
+        explained["winograd"],
+        Plan.load("q.json").layers[1].time_ms,
+        database.best(str(layer.shape))[0]["steady_time_ms"],
+        database.sql("SELECT min(steady_time_ms) AS ms FROM winners")[0]["ms"],
+        min(trial.time_ms for trial in timed(evidence_for(plan, "t.db").trials)),
+    } == {best_ms}
 
 
 def test_explain_a_fused_layer():

@@ -11,7 +11,8 @@ from autotune.cli import main
 from autotune.machine import Machine
 from autotune.plan import PlanLayer, TunedSize
 from autotune.session import NodeArg
-from autotune.store import Store, query
+from autotune.store import Store
+from autotune.store.reader import query
 
 LIST = Path(__file__).parent / "fixtures/public-surface.txt"
 RECORDS = {

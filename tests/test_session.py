@@ -21,9 +21,7 @@ X = image(1, 8, 12, 12)
 FITS_ANY_TILE = host_target().isa == "avx512"  # the last layer has one vector of channels, and there are 32 registers
 
 
-@pytest.fixture(autouse=True)
-def two_cores(monkeypatch):
-    monkeypatch.setattr(system, "usable_cores", lambda: 2)
+pytestmark = pytest.mark.usefixtures("two_cores")
 
 
 @pytest.fixture

@@ -2,23 +2,24 @@ import os
 import re
 import shutil
 import signal
-import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from test_database_rows import first_format_copy
+from made_up_rows import edit, first_format_copy
+from made_up_rows import files as contents
+from processes import python
 
 from autotune.errors import AutotuneError
 from autotune.machine import Limits, Machine
 from autotune.problem import Config, ConvShape, Problem, Trial
-from autotune.store import Store, query, read, schema
+from autotune.store import Store, read, schema
+from autotune.store.reader import query
 
 ROOT = Path(__file__).parents[1]
 MACHINE = Machine("Example CPU", "znver3", "avx2", ("avx2", "fma"), 32, 512, 32768, 2)
@@ -36,22 +37,9 @@ def path(tmp_path):
     return path
 
 
-def edit(path, script):
-    with closing(sqlite3.connect(path)) as connection:
-        connection.executescript(script)
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
-
-
 def stored(path):
     with Store(path) as store:
         return [trial for _, trial in store.trials()]
-
-
-def python(code, *arguments):
-    return subprocess.run([sys.executable, "-c", code, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
 def test_trials_come_back_in_order_by_machine(path):
@@ -201,7 +189,7 @@ store = Store(sys.argv[1])
 store.add(*store.trials()[0])
 os.kill(os.getpid(), 9)
 """
-    assert python(code, path).returncode == -signal.SIGKILL
+    assert python("-c", code, path).returncode == -signal.SIGKILL
     assert query(path, "SELECT count(*) FROM measurements")[1] == [(2,)]
     assert stored(path) == [TRIAL] * 2
 
@@ -259,7 +247,8 @@ def test_a_read_only_folder_can_be_queried_but_not_tuned_into(path, journal, is_
         pytest.skip("root cannot drop its privileges here")
     code = """
 import sys
-from autotune.store import Store, query
+from autotune.store import Store
+from autotune.store.reader import query
 print(query(sys.argv[1], "SELECT sum(outdated) FROM winners")[1])
 Store(sys.argv[1])
 """

@@ -13,7 +13,7 @@ from autotune.energy import meters
 from autotune.engine import system
 from autotune.engine.affinity import allowed_cpus
 from autotune.report.sweep import pareto_front, sweep_table
-from autotune.store import query
+from autotune.store.reader import query
 from autotune.store.sweeps import Point, Result, SweepRow
 from autotune.tuning.track import Track
 

@@ -9,6 +9,7 @@ from handmade import Net, assert_close, oracle
 from small_models import programs
 
 import autotune
+from autotune import resources
 from autotune.engine import system
 from autotune.jit import cache
 from autotune.jit.target import host_target
@@ -34,7 +35,7 @@ def test_cgroup_quotas(files, memberships, quotas, tmp_path, monkeypatch):
         (path := tmp_path / "fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path))
-    assert system.cgroup_quotas(memberships) == quotas
+    assert list(resources.cgroup_quotas(memberships)) == quotas
 
 
 @pytest.mark.parametrize(("cpus", "quotas", "threads"), [(8, [], 4), (8, [2.5, 3.0], 2), (8, [0.1], 1), (1, [9.0], 1)])
@@ -44,7 +45,7 @@ def test_the_default_thread_count(cpus, quotas, threads, tmp_path, monkeypatch):
         (folder / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
     monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
-    monkeypatch.setattr(system, "cgroup_quotas", lambda _: quotas)
+    monkeypatch.setattr(resources, "cgroup_quotas", lambda _: quotas)
     assert system.default_threads() == threads
 
 

@@ -34,9 +34,7 @@ winograd = {tile = "4x2", m = "2x2", block = 12, panels = 1, schedule = "blocked
 """
 
 
-@pytest.fixture(autouse=True)
-def two_cores(monkeypatch):
-    monkeypatch.setattr(system, "usable_cores", lambda: 2)
+pytestmark = pytest.mark.usefixtures("two_cores")
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autotune.classify.arrays import is_array, open_array
+from autotune.array_files import map_array
+from autotune.classify.arrays import is_array
 from autotune.classify.cells import LONGEST_LINE, SEPARATORS, headings, index_in, split
 from autotune.classify.samples import SUFFIXES, Sample
 from autotune.errors import AutotuneError
@@ -36,7 +37,7 @@ class _Header:
 def read_claims(path: str, samples: Sequence[Sample]) -> list[Claim]:
     file = describe(path, "truth file")
     if is_array(path):
-        array = open_array(path, "truth file")
+        array = map_array(path, "truth file")
         if array.dtype.kind not in "iuf" or array.shape[1:] not in ((), (1,)):
             raise AutotuneError(f"{file} holds {array.shape} of {array.dtype}: save one class index for each sample")
         return _in_order([(str(index), file) for index in array.ravel().tolist()], samples, file)

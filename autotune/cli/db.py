@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from autotune import folders
 from autotune.cli import options
 
 if TYPE_CHECKING:
-    from autotune.files import StrPath
     from autotune.store.reader import Result
 
 _ANY_ESTIMATE = """
@@ -47,7 +47,7 @@ def machines(machine: str | None, database: str | None, format: str) -> None:
     """
     from autotune.store import questions
 
-    _print(questions.machines(_path(database), machine), format)
+    _print(questions.machines(folders.database(database), machine), format)
 
 
 @db.command()
@@ -63,7 +63,7 @@ def networks(machine: str | None, database: str | None, format: str) -> None:
     """
     from autotune.store import questions
 
-    _print(questions.networks(_path(database), machine), format)
+    _print(questions.networks(folders.database(database), machine), format)
 
 
 @db.command()
@@ -83,7 +83,7 @@ def best(shape: str, database: str | None, format: str, **filters: Any) -> None:
     """
     from autotune.store import questions
 
-    _print(questions.best(_path(database), shape, **filters), format)
+    _print(questions.best(folders.database(database), shape, **filters), format)
 
 
 @db.command()
@@ -109,7 +109,7 @@ def winners(network: str, outcome: tuple[str, ...], database: str | None, format
     """
     from autotune.store import questions
 
-    _print(questions.winners(_path(database), network, outcome=outcome or None, **filters), format)
+    _print(questions.winners(folders.database(database), network, outcome=outcome or None, **filters), format)
 
 
 @db.command()
@@ -129,7 +129,7 @@ def sql(statement: str, database: str | None, format: str) -> None:
     from autotune.store.reader import run
     from autotune.store.snapshot import current_views
 
-    with current_views(_path(database)) as connection:
+    with current_views(folders.database(database)) as connection:
         columns, rows = run(connection, statement, ())
         needs_note = rows and _shows_unlabelled_energy(columns) and run(connection, _ANY_ESTIMATE, ())[1]
     _print((columns, rows), format)
@@ -158,7 +158,7 @@ def export(output: str, database: str | None, format: str, **filters: Any) -> No
     """
     from autotune.store import transfer
 
-    _print(transfer.export(_path(database), output, **filters), format)
+    _print(transfer.export(folders.database(database), output, **filters), format)
 
 
 @db.command()
@@ -174,7 +174,7 @@ def merge(sources: tuple[str, ...], database: str | None, format: str) -> None:
     """
     from autotune.store import transfer
 
-    _print(transfer.merge(_path(database), sources), format)
+    _print(transfer.merge(folders.database(database), sources), format)
 
 
 @db.command()
@@ -199,15 +199,9 @@ def prune(dry_run: bool, database: str | None, format: str, **criteria: Any) -> 
     """
     from autotune.store import prune
 
-    _print(prune.prune(_path(database), prune.Criteria(**criteria), dry_run), format)
+    _print(prune.prune(folders.database(database), prune.Criteria(**criteria), dry_run), format)
     if dry_run:
         click.echo("note: this was a dry run, so nothing was removed", err=True)
-
-
-def _path(database: str | None) -> "StrPath":
-    from autotune.folders import default_database
-
-    return default_database() if database is None else database
 
 
 def _print(result: "Result", format: str) -> None:

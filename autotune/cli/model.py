@@ -37,7 +37,7 @@ def train(database: str | None, output: str, seed: int) -> None:
     from autotune.predict.model_file import check_replaceable, save_cost_model
     from autotune.store import read
 
-    path, seed = folders.default_database() if database is None else database, checked_seed(seed)
+    path, seed = folders.database(database), checked_seed(seed)
     check_writable(output, "cost model")
     check_replaceable(output)
     contents = read(path)
@@ -78,7 +78,7 @@ def evaluate(database: str | None, cost_model: str | None, seed: int, format: st
         ("shipped model" if cost_model is None else "given model", chosen_model(cost_model)),
         checked_seed(seed),
     )
-    contents = read(folders.default_database() if database is None else database)
+    contents = read(folders.database(database))
     scores = evaluation.evaluate(
         samples_of(contents), contents.networks, given, seed, lambda doing: click.echo(doing, err=True)
     )

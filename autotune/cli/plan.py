@@ -11,7 +11,7 @@ from autotune.cli import options
 from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath, names_descriptor
 from autotune.plan import Plan
-from autotune.plans.folder import plan_file
+from autotune.plan_folder import plan_file
 
 _plan = click.argument("path", metavar="PLAN")
 _output = click.option("-o", "--output", metavar="PLAN", help="Where to write the result.  [default: over PLAN]")

@@ -1,9 +1,10 @@
 """`autotune profile`: where the time goes."""
 
+from typing import Any
+
 import click
 
 from autotune.cli import options
-from autotune.files import check_apart
 
 
 @click.command()
@@ -14,21 +15,7 @@ from autotune.files import check_apart
 )
 @click.option("--trace", metavar="FILE", help="Write what each thread did in three runs, as a Chrome trace.")
 @options.format
-def profile(
-    model: str,
-    plan: str | None,
-    threads: int | None,
-    runs: int | None,
-    duration: float | None,
-    batch_size: int | None,
-    input_shapes: tuple[str, ...],
-    inputs: str | None,
-    weights: str | None,
-    cpus: str | None,
-    by: str | None,
-    trace: str | None,
-    format: str,
-) -> None:
+def profile(input_shapes: tuple[str, ...], by: str | None, trace: str | None, format: str, **given: Any) -> None:
     """Show each layer's and each operator type's time inside the running network, and what bounds it.
 
     \b
@@ -36,16 +23,10 @@ def profile(
       autotune profile model.onnx --plan model.plan.json
       autotune profile resnet50 --by op --format csv --trace trace.json
     """
-    from autotune.deployment import Deployment
-    from autotune.measuring.bench import DEFAULT_WARMUP, checked_length
     from autotune.measuring.profile import measure
     from autotune.report.tables import render_rows
 
-    length, size = checked_length(DEFAULT_WARMUP, runs, duration), options.one_size(input_shapes)
-    if trace is not None:
-        check_apart(trace, "trace", [model, plan, inputs, weights])
-    deployment = Deployment(model, plan, threads, weights, cpus)
-    found = measure(deployment, deployment.feeds(inputs, batch_size, size)[0], length, trace)
+    found = measure(trace=trace, input_shape=options.one_size(input_shapes), **given)
     tables = [found.op_types] if by == "op" else [found.layers, *[found.op_types] * (not by and format == "table")]
     click.echo("\n\n".join(render_rows(rows, format) for rows in tables))
     lines = [

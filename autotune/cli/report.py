@@ -28,7 +28,7 @@ def report(plan: str, database: str | None, cost_model: str | None, output: str)
     from autotune.report.page.evidence import evidence_for
 
     loaded, model = Plan.load(plan), chosen_model(cost_model)
-    path = folders.default_database() if database is None else database
+    path = folders.database(database)
     describe(path, "database")
     check_writable(output, "report")
     check_apart(output, "report", [plan, cost_model, path])

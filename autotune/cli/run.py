@@ -8,7 +8,7 @@ import click
 
 from autotune.classify.presets import PRESETS
 from autotune.cli import options
-from autotune.errors import AutotuneError, printable
+from autotune.errors import AutotuneError
 from autotune.files import check_apart, check_writable
 
 _SIDE = "([1-9][0-9]{0,3})"
@@ -107,6 +107,6 @@ def run(only_summary: bool, format: str, **given: Any) -> None:
     outcome = job.run(request)
     click.echo((summary_table if only_summary else class_table)(request, outcome, format))
     if not (only_summary and format == "table"):
-        click.echo("\n".join(map(printable, ["", *summary(request, outcome)])), err=format != "table")
+        options.below_table(summary(request, outcome), format)
     if outcome.skipped:
         click.get_current_context().exit(1)

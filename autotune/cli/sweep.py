@@ -58,7 +58,7 @@ def sweep(
       autotune sweep model.onnx --cpus 4-7 --frequencies min,1200,max --format csv
       autotune sweep --save 7 -o model.plan.json
     """
-    path = folders.default_database() if database is None else database
+    path = folders.database(database)
     if (save is None) != (output is None):
         raise AutotuneError("--save ROW and -o PLAN go together: give both, or neither")
     if save is not None and output is not None:

@@ -9,13 +9,13 @@ from typing import Any
 
 import click
 
+from autotune import folders, plan_folder
 from autotune.cli import options
 from autotune.errors import AutotuneError, NewerFormatError, warn
 from autotune.files import check_apart, check_writable, names_descriptor, read_bytes
 from autotune.graph.networks import NAMES
 from autotune.machine import Machine
 from autotune.plan import Plan
-from autotune.plans import folder
 from autotune.problem import DEFAULT_BUDGET_SECONDS
 
 _HELP = f"""Tune MODEL's convolutions on this machine, and write a plan for autotune.Session.
@@ -109,10 +109,8 @@ class _Places:
     """Where the plans go."""
 
     def __init__(self, output: str | None, given: Mapping[str, Any]) -> None:
-        from autotune.folders import default_database
-
-        self._output, self._model, self.is_folder = output, Path(given["model"]), folder.is_folder(output)
-        self._read = [given["model"], given["db"] or default_database(), given["weights"], given["cost_model"]]
+        self._output, self._model, self.is_folder = output, Path(given["model"]), plan_folder.is_folder(output)
+        self._read = [given["model"], folders.database(given["db"]), given["weights"], given["cost_model"]]
         self._read += given["spaces"]
         self.paths: list[str] = []
 
@@ -120,17 +118,17 @@ class _Places:
         """Gives the plan that each machine's starts from. Only a folder needs to know the machines."""
         usual = f"{self._model.stem}{'.plan.json' if len(machines) == 1 else f'.plans{os.sep}'}"
         output, plans = usual if self._output is None else self._output, []
-        if len(machines) > 1 and not folder.is_folder(output):
+        if len(machines) > 1 and not plan_folder.is_folder(output):
             raise AutotuneError(
                 f"the cluster has {len(machines)} kinds of machine, each with a plan of its own: "
                 "give -o a folder, such as plans/"
             )
         for machine in machines:
-            home = machine if folder.is_folder(output) else None
-            self.paths.append(path := str(folder.place_in(output, home, self._model.name)) if home else output)
+            home = machine if plan_folder.is_folder(output) else None
+            self.paths.append(path := str(plan_folder.place_in(output, home, self._model.name)) if home else output)
             check_writable(path, "plan")
             check_apart(path, "plan", self._read)
-            plans.append(_existing(path) or (folder.earlier_in(output, home, self._model.name) if home else None))
+            plans.append(_existing(path) or (plan_folder.earlier_in(output, home, self._model.name) if home else None))
         return plans
 
 

@@ -48,7 +48,6 @@ class Program:
         self.parts = [part_of(op, blueprint) for op in blueprint.placement.ops]
         self._stages = _Assembly(blueprint, buffers, cache, weights, watches or {}).stages
         self.threads = max((stage.threads for stage, _ in self._stages if isinstance(stage, Stretch)), default=1)
-        self.native_calls = sum(isinstance(stage, Stretch) for stage, _ in self._stages)
 
     def run(self, feed: Mapping[str, Any], team: Team, times_ms: Array | None = None) -> dict[str, Any]:
         """The outputs, which are the caller's own. Each part's time is added to `times_ms`, if that is given.

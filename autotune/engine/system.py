@@ -1,4 +1,4 @@
-"""Everything that asks the operating system: the machine's description, memory pages and threads."""
+"""What the engine asks of the operating system: the machine's description, memory pages and threads."""
 
 import contextlib
 import ctypes
@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from autotune import sysfs
+from autotune import resources, sysfs
 from autotune.engine.affinity import allowed_cpus
 from autotune.engine.cores import clock, core_type
 from autotune.errors import TooLargeError
@@ -28,25 +28,7 @@ _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 
 def usable_cores() -> int:
     """The processors that this process may run on, or fewer if its cgroup's quota would throttle that many."""
-    return max(1, int(min([len(allowed_cpus()), *cgroup_quotas(sysfs.text(Path("/proc/self/cgroup")))])))
-
-
-def cgroup_quotas(memberships: str) -> list[float]:
-    """In cores, for each group in the text of /proc/self/cgroup and each of its ancestors."""
-    root, quotas = sysfs.root() / "fs/cgroup", []
-    for line in memberships.splitlines():
-        controllers, _, group = line.partition(":")[2].partition(":")
-        for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents):
-            fields = []
-            if not controllers:
-                fields = sysfs.text(root / folder / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                # Some kernels list "cpuacct,cpu" for what is mounted as "cpu,cpuacct", with a link named "cpu".
-                mount = next(filter(os.path.isdir, (root / controllers, root / "cpu,cpuacct")), root / "cpu")
-                fields = [sysfs.text(mount / folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-            if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
-                quotas.append(int(fields[0]) / int(fields[1]))
-    return quotas
+    return max(1, int(min([len(allowed_cpus()), *resources.cgroup_quotas(resources.memberships())])))
 
 
 def default_threads() -> int:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
-from autotune import bounds
+from autotune import bounds, sources
 from autotune.errors import AutotuneError, NewerFormatError, printable
 from autotune.files import StrPath, describe
 from autotune.graph import networks, storage
@@ -83,7 +83,7 @@ def load_model(model: ModelLike, weights: StrPath | None = None) -> Model:
         path = Path(model)
         if not path.suffix and not os.path.lexists(path):
             raise AutotuneError(f"{describe(path, 'model')} is no file, and not one of {', '.join(networks.NAMES)}")
-        file, name = storage.FileSource(path, "model"), describe(path, "model")
+        file, name = sources.FileSource(path, "model"), describe(path, "model")
         return _read(storage.parse(file, name), storage.Tensors(file, path.absolute()), path.name, name)
     if isinstance(model, onnx.ModelProto):
         try:
@@ -96,7 +96,7 @@ def load_model(model: ModelLike, weights: StrPath | None = None) -> Model:
         raise AutotuneError(
             f"a model is a path, a built-in's name, bytes or a ModelProto, not a {type(model).__name__}"
         )
-    memory = storage.MemorySource(bytes(model))
+    memory = sources.MemorySource(bytes(model))
     proto = storage.parse(memory, "the model")
     return _read(proto, storage.Tensors(memory, None), str(proto.graph.name), "the model")
 

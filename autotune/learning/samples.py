@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.jit.target import ISAS, named_target
-from autotune.kernels.registry import ALGORITHMS
+from autotune.jit.target import named_target
 from autotune.machine import Machine
 from autotune.predict.candidates import Candidate
 from autotune.predict.estimate import Column
 from autotune.predict.features import Features, features
 from autotune.predict.hardware import Hardware
 from autotune.problem import Problem, Trial
-from autotune.store.contents import Contents
+from autotune.store.contents import Contents, is_current
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +33,6 @@ class Sample:
     @property
     def threads(self) -> int:
         return self.candidates[0].config.threads
-
-
-def is_current(machine: Machine, trial: Trial) -> bool:
-    """Whether today's kernels would give this row."""
-    algorithm = ALGORITHMS.get(trial.config.algorithm)
-    complete = trial.status != "ok" or bool(trial.energy_mj)
-    return algorithm is not None and trial.generator == algorithm.version and machine.isa in ISAS and complete
 
 
 def usual_drift(trials: Iterable[Trial]) -> float:

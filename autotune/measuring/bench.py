@@ -25,8 +25,8 @@ from autotune.graph.sizes import InputSize
 from autotune.measuring.engines import OURS, PEERS, timed
 from autotune.measuring.race import Entrant, Length, installed_peers, race
 from autotune.plan import Plan
-from autotune.report.tables import Row, rounded
 from autotune.session import Session
+from autotune.tabular import Row, rounded
 
 DEFAULT_SECONDS, DEFAULT_WARMUP = 3, 3
 

@@ -27,7 +27,7 @@ from autotune.measuring.bench import DEFAULT_WARMUP, checked_length
 from autotune.measuring.race import Length
 from autotune.measuring.trace import chrome_trace
 from autotune.plan import Plan
-from autotune.report.tables import Row, rounded
+from autotune.tabular import Row, rounded
 
 _TRACED_RUNS = 3
 _SIZE_POWERS = 18, 27  # of the bytes that a bandwidth is measured on
@@ -81,18 +81,33 @@ def profile(
     """
     if by not in ("layer", "op"):
         raise AutotuneError(f"a profile is by 'layer' or by 'op', not by {by!r}")
-    if trace is not None:
-        check_apart(
-            trace, "trace", [each for each in (model, plan, inputs, weights) if isinstance(each, str | PathLike)]
-        )
-    length, deployment = checked_length(DEFAULT_WARMUP, runs, duration), Deployment(model, plan, threads, weights, cpus)
-    found = measure(deployment, deployment.feeds(inputs, batch_size, input_shape)[0], length, trace)
+    found = measure(model, plan, threads, trace, runs, duration, batch_size, input_shape, inputs, weights, cpus)
     return found.layers if by == "layer" else found.op_types
 
 
-def measure(deployment: Deployment, feed: Feed, length: Length, trace: StrPath | None) -> Profile:
+def measure(
+    model: ModelLike,
+    plan: Plan | StrPath | None,
+    threads: int | None,
+    trace: StrPath | None,
+    runs: int | None,
+    duration: float | None,
+    batch_size: int | None,
+    input_shape: InputSize | None,
+    inputs: StrPath | None,
+    weights: StrPath | None,
+    cpus: CpuList | None,
+) -> Profile:
+    length = checked_length(DEFAULT_WARMUP, runs, duration)
     if trace is not None:
+        read = [each for each in (model, plan, inputs, weights) if isinstance(each, str | PathLike)]
+        check_apart(trace, "trace", read)
         check_writable(trace, "trace")
+    deployment = Deployment(model, plan, threads, weights, cpus)
+    return _measure(deployment, deployment.feeds(inputs, batch_size, input_shape)[0], length, trace)
+
+
+def _measure(deployment: Deployment, feed: Feed, length: Length, trace: StrPath | None) -> Profile:
     cache = CodeCache(deployment.target, folders.code_cache())
     with pinned(deployment.cpus), closing(Team(cache)) as team:
         program = Program(deployment.blueprint(deployment.model.shapes_of(feed)), cache, PackedWeights())

@@ -19,7 +19,7 @@ from autotune.errors import AutotuneError
 from autotune.graph.values import Array, Ref
 from autotune.jit.cache import CodeCache
 from autotune.problem import Config, Lineup
-from autotune.report.tables import Row, rounded
+from autotune.tabular import Row, rounded
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 from autotune.plan import Plan, PlanLayer, grouped
-from autotune.report.tables import Row
+from autotune.tabular import Row
 
 _ASPECTS = "algorithm", "threads", "params", "time_ms"
 COLUMNS = "layer", "shape", "change", *(f"{age}_{aspect}" for aspect in _ASPECTS for age in ("old", "new"))

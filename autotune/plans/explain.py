@@ -8,18 +8,16 @@ from autotune.files import StrPath
 from autotune.kernels.registry import ALGORITHMS, refusal
 from autotune.plan import Plan, PlanLayer, grouped
 from autotune.plans.lookup import places_of, trials_for
-from autotune.problem import Problem, Trial
-from autotune.report.tables import Row
+from autotune.problem import TIE, Problem, Trial, sound
+from autotune.tabular import Row
 from autotune.tuning.objective import OBJECTIVES
-
-_TIE = 0.03
 
 
 def explain(plan: Plan, layer: str, db: StrPath | None) -> list[Row]:
     places = set(places_of(plan, layer))
     found = [(problem, unit) for problem, unit in grouped(plan.layers) if places.intersection(unit)]
     problems = {each for problem, unit in found for each in (problem, *(plan.layers[n].problem for n in unit))}
-    evidence, rows = _Evidence(plan, trials_for(plan, problems, db, plan.threads)), list[Row]()
+    evidence, rows = _Evidence(plan, trials_for(plan, problems, db)), list[Row]()
     for problem, unit in found:
         members = [plan.layers[place] for place in unit]
         for entry in (plan.layers[place] for place in unit if place in places):
@@ -31,7 +29,10 @@ def explain(plan: Plan, layer: str, db: StrPath | None) -> list[Row]:
 
 class _Evidence:
     def __init__(self, plan: Plan, trials: Sequence[Trial]) -> None:
-        self._trials, self._objective = trials, OBJECTIVES.get(plan.objective, OBJECTIVES["time"])
+        self._trials = [trial for trial in trials if trial.config.threads <= plan.threads]
+        self._sound = [trial for trial in sound(trials) if trial.config.threads <= plan.threads]
+        self._failures = [trial for trial in trials if trial.status != "ok"]
+        self._objective = OBJECTIVES.get(plan.objective, OBJECTIVES["time"])
 
     def algorithms(self, entry: PlanLayer, is_alone: bool) -> Iterator[Row]:
         """For a layer that runs fused, the margins are against the best way to run it alone."""
@@ -39,7 +40,7 @@ class _Evidence:
         yardstick = self._best(entry.problem, entry, chosen) or self._best(entry.problem, entry)
         rows = []
         for name in dict.fromkeys([*ALGORITHMS, *filter(None, [chosen])]):
-            tried = [t for t in self._trials if (t.problem, t.config.algorithm) == (entry.problem, name)]
+            tried = _of(self._trials, entry.problem, name)
             best = self._best(entry.problem, entry, name)
             margin = self._margin([best], yardstick) if best and yardstick else None
             if name not in ALGORITHMS:
@@ -50,7 +51,7 @@ class _Evidence:
                 outcome, reason = "chosen", _why_chosen(entry, bool(best))
             elif margin is not None:
                 outcome, reason = _outcome(margin, entry) if is_alone else ("alone", "")
-            elif failed := [trial for trial in tried if trial.status != "ok"]:
+            elif tried and (failed := _of(self._failures, entry.problem, name)):
                 outcome, reason = "failed", f"{failed[-1].status}: {failed[-1].detail}"
             else:
                 outcome, reason = "not measured", "the database has no comparable row from the plan's machine"
@@ -71,7 +72,7 @@ class _Evidence:
 
     def _best(self, problem: Problem, entry: PlanLayer, algorithm: str | None = None) -> Trial | None:
         """Where energy counts, only rows with the layer's own source of it compare."""
-        trials = [t for t in self._trials if t.problem == problem and t.status == "ok"]
+        trials = [trial for trial in self._sound if trial.problem == problem]
         if self._objective.watts_power:
             trials = [t for t in trials if t.energy_source == entry.energy_source] or trials
         ours = (trial for trial in trials if algorithm in (None, trial.config.algorithm))
@@ -85,8 +86,12 @@ class _Evidence:
         return float(self._objective.log_cost(math.log(time_ms), energy_mj / time_ms))
 
 
+def _of(trials: Sequence[Trial], problem: Problem, algorithm: str) -> list[Trial]:
+    return [trial for trial in trials if (trial.problem, trial.config.algorithm) == (problem, algorithm)]
+
+
 def _figures(trials: Sequence[Trial]) -> tuple[float, float]:
-    return sum(t.steady_time_ms for t in trials), sum((t.energy_mj or 0) / t.drift for t in trials)
+    return sum(t.steady_time_ms for t in trials), sum(t.steady_energy_mj for t in trials)
 
 
 def _why_chosen(entry: PlanLayer, is_measured: bool) -> str:
@@ -98,7 +103,7 @@ def _why_chosen(entry: PlanLayer, is_measured: bool) -> str:
 
 
 def _outcome(margin: float, entry: PlanLayer) -> tuple[str, str]:
-    if abs(margin) <= _TIE:
+    if abs(margin) <= TIE:
         return "tied", ""
     if margin > 0:
         return "lost", ""

@@ -4,13 +4,11 @@ import difflib
 import re
 from collections.abc import Collection
 
-from autotune import folders
 from autotune.errors import AutotuneError
 from autotune.files import StrPath
-from autotune.learning.samples import is_current
 from autotune.plan import Plan, sections
 from autotune.problem import Problem, Trial
-from autotune.store import read
+from autotune.store import is_current, read_if_any
 
 
 def places_of(plan: Plan, layer: str) -> list[int]:
@@ -34,9 +32,7 @@ def places_of(plan: Plan, layer: str) -> list[int]:
     return named
 
 
-def trials_for(plan: Plan, problems: Collection[Problem], db: StrPath | None, threads: int) -> list[Trial]:
-    """On the plan's machine, by today's kernels, and on no more than `threads`."""
-    if db is None and not folders.default_database().exists():
-        return []
-    rows = read(folders.default_database() if db is None else db, plan.machine, problems=problems).trials
-    return [trial for machine, trial in rows if is_current(machine, trial) and trial.config.threads <= threads]
+def trials_for(plan: Plan, problems: Collection[Problem], db: StrPath | None) -> list[Trial]:
+    """On the plan's machine and by today's kernels, at any thread count."""
+    rows = read_if_any(db, plan.machine, problems=problems).trials
+    return [trial for machine, trial in rows if is_current(machine, trial)]

@@ -11,7 +11,7 @@ from autotune.plan import Plan, PlanLayer, TunedSize, grouped, sections
 from autotune.plans.lookup import places_of, trials_for
 from autotune.predict.candidates import Candidate
 from autotune.predict.defaults import default_config
-from autotune.problem import Config, Params, Trial, checked_threads
+from autotune.problem import Config, Params, Trial, checked_threads, sound
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,8 @@ def pinned(plan: Plan, layer: str, wish: Wish, db: StrPath | None) -> Plan:
     target, most = named_target(plan.machine.isa), max(plan.threads, checked_threads(wish.threads or 1))
     if wish.threads is not None and checked_threads(wish.threads) > plan.machine.cores:
         raise AutotuneError(f"the plan's machine has {plan.machine.cores} usable cores: pin no more threads than that")
-    trials = _sound(trials_for(plan, {layers[place].problem for place in touched}, db, most))
+    trials = sound(trials_for(plan, {layers[place].problem for place in touched}, db))
+    trials = sorted((each for each in trials if each.config.threads <= most), key=lambda each: each.steady_time_ms)
     for place in touched:
         entry = layers[place]
         ours = [trial for trial in trials if trial.problem == entry.problem]
@@ -56,12 +57,6 @@ def unpinned(plan: Plan, layer: str) -> Plan:
 def _marked(plan: Plan, places: Sequence[int], is_pinned: bool) -> Plan:
     layers = (replace(entry, pinned=is_pinned) if n in places else entry for n, entry in enumerate(plan.layers))
     return replace(plan, layers=tuple(layers))
-
-
-def _sound(trials: Sequence[Trial]) -> list[Trial]:
-    """The quickest first."""
-    faulty = {(trial.problem, trial.config) for trial in trials if trial.status != "ok"}
-    return sorted((t for t in trials if (t.problem, t.config) not in faulty), key=lambda trial: trial.steady_time_ms)
 
 
 def _wished(entry: PlanLayer, wish: Wish, trials: Sequence[Trial], target: Target) -> Config:
@@ -86,8 +81,8 @@ def _running(entry: PlanLayer, config: Config, trials: Sequence[Trial]) -> PlanL
         return entry
     how = entry.name, entry.shape, entry.residual, entry.activation, config.algorithm, config.params, config.threads
     if trial := next((trial for trial in trials if trial.config == config), None):
-        energy_mj = trial.energy_mj and trial.energy_mj / trial.drift
-        return PlanLayer(*how, trial.steady_time_ms, energy_mj, trial.energy_source, time_source="measured")
+        figures = trial.steady_time_ms, trial.steady_energy_mj, trial.energy_source
+        return PlanLayer(*how, *figures, time_source="measured")
     return PlanLayer(*how, None, None, None)
 
 

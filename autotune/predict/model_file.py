@@ -3,7 +3,6 @@
 import functools
 import io
 import json
-import zipfile
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from autotune import bounds, folders
 from autotune._document import Fields
+from autotune.array_files import read_archive
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, check_not_newer, describe, read_bytes, write_atomically
 from autotune.predict.features import feature_names
@@ -51,7 +51,7 @@ def save_cost_model(model: CostModel, path: StrPath) -> None:
 
 def load_cost_model(path: StrPath) -> CostModel:
     name = describe(path, _WHAT)
-    arrays = _arrays(read_bytes(path, _WHAT), name)
+    arrays = read_archive(io.BytesIO(read_bytes(path, _WHAT)), name, bounds.MAX_FILE_BYTES, _WAY_OUT)
     if "header" not in arrays or arrays["header"].dtype != np.uint8:
         raise AutotuneError(f"{name} holds other arrays than a cost model's: {_WAY_OUT}")
     header = Fields.parse(arrays["header"].tobytes().decode(errors="replace"), name)
@@ -65,21 +65,6 @@ def load_cost_model(path: StrPath) -> CostModel:
     card = Card(cpus, header.integer("most_threads", 1), header.integer("rows", 0), shapes, header.text("signature"))
     least_doubt, level_doubt = (min(header.number(key, 1e-3), 1) for key in ("least_doubt", "level_doubt"))
     return CostModel(card, features, *_networks(arrays, len(features), name), least_doubt, level_doubt)
-
-
-def _arrays(data: bytes, name: str) -> dict[str, NDArray[Any]]:
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(entry.file_size for entry in archive.infolist()) > bounds.MAX_FILE_BYTES:
-                raise AutotuneError(f"{name} unpacks to more than {bounds.MAX_FILE_BYTES >> 20} MB: {_WAY_OUT}")
-            return {
-                entry.removesuffix(".npy"): np.lib.format.read_array(archive.open(entry), allow_pickle=False)
-                for entry in archive.namelist()
-            }
-    except AutotuneError:
-        raise
-    except Exception as error:  # zipfile, its codecs and NumPy's header parser each have errors of their own
-        raise AutotuneError(f"{name} is damaged, or is no .npz file of plain arrays: {_WAY_OUT}") from error
 
 
 def _networks(arrays: dict[str, NDArray[Any]], inputs: int, name: str) -> tuple[Matrix, list[Matrix], list[Matrix]]:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from autotune.classify.job import Outcome, Request
-from autotune.report.tables import render
+from autotune.report.tables import counted, render
+from autotune.tabular import rounded
 
 _STAGES = "load", "compile", "prepare", "infer"
 
@@ -20,7 +21,7 @@ def class_table(request: Request, outcome: Outcome, format: str) -> str:
         scores = answer.softmax if ranking and ranking.needs_softmax else answer.scores
         for rank, (index, score) in enumerate(zip(answer.classes, scores, strict=True), 1):
             cells = {"sample": answer.sample.name, "rank": rank, "class": index, "label": names and names[index]}
-            cells |= {"probability": float(f"{score:.6g}"), "true_class": answer.true_class}
+            cells |= {"probability": rounded(score, 6), "true_class": answer.true_class}
             rows.append([cells[column] for column in columns])
     return render(columns, rows, format)
 
@@ -56,13 +57,13 @@ def _rate(outcome: Outcome, *stages: str) -> float | None:
 
 
 def summary(request: Request, outcome: Outcome) -> Iterator[str]:
-    skipped = f" Skipped {_count(outcome.skipped, 'input')} that could not be read." if outcome.skipped else ""
+    skipped = f" Skipped {counted(outcome.skipped, 'input')} that could not be read." if outcome.skipped else ""
     if not outcome.samples:
         yield f"Ran nothing.{skipped}"
         return
     padding = f", with {outcome.padding} of padding that is not counted" if outcome.padding else ""
-    batches = _count(outcome.batches, "batch", "es")
-    yield f"Ran {_count(outcome.samples, 'sample')} in {batches} of up to {outcome.batch_size}{padding}.{skipped}"
+    batches = counted(outcome.batches, "batch", "es")
+    yield f"Ran {counted(outcome.samples, 'sample')} in {batches} of up to {outcome.batch_size}{padding}.{skipped}"
     if images := outcome.images:
         as_bytes = ", left as bytes" if images.dtype == "uint8" else ""
         yield f"Images: preset {images.preset.name}, at {images.height}x{images.width}{as_bytes}"
@@ -82,7 +83,3 @@ def summary(request: Request, outcome: Outcome) -> Iterator[str]:
         yield f"The outputs are in {request.output}"
     elif not ranking:
         yield "No output was read as class scores. Save the outputs with -o FILE.npz"
-
-
-def _count(number: int, noun: str, plural: str = "s") -> str:
-    return f"{number} {noun}{plural * (number != 1)}"

@@ -6,7 +6,8 @@ from dataclasses import astuple, fields
 from typing import TYPE_CHECKING
 
 from autotune.problem import ESTIMATED
-from autotune.report.tables import render, rounded
+from autotune.report.tables import render
+from autotune.tabular import rounded
 
 if TYPE_CHECKING:
     from autotune.learning.evaluation import Score

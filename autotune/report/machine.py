@@ -17,16 +17,15 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.target import host_target
 from autotune.machine import Machine
 from autotune.problem import ESTIMATED
-from autotune.report.tables import rounded
-from autotune.store import read
+from autotune.store import read_if_any
+from autotune.tabular import rounded
 
 Fact = tuple[str, object, str]
 
 
 def facts(meter: str, rails: str | None, given: Given, db: StrPath | None) -> Iterator[Fact]:
     machine, kind, wanted = system.this_machine(host_target()), meters.kind_of(meter), meters.rail_names(rails)
-    path = folders.default_database() if db is None else db
-    rows = read(path, machine, MOST_ROWS).trials if db is not None or folders.default_database().exists() else []
+    rows = read_if_any(db, machine, MOST_ROWS).trials
     yield from _identity(machine)
     choices = dict(zip(meters.LOCAL, meters.LOCAL, strict=True)) | ({} if kind in ("auto", "none") else {kind: meter})
     found = [_meter(choice, wanted if kind in ("auto", name) else []) for name, choice in choices.items()]

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from autotune import sysfs
 from autotune.machine import Machine
 from autotune.plan import Plan, PlanLayer, TunedSize, grouped
-from autotune.report.tables import render, rounded
+from autotune.report.tables import render
+from autotune.tabular import rounded
 
 _COLUMNS = (
     *("layer", "shape", "algorithm", "threads", "time_ms", "time_source", "gflops", "energy_mj", "energy_source"),

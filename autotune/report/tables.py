@@ -7,13 +7,12 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from numbers import Integral, Real
-from typing import Any
 
 from tabulate import tabulate
 
 from autotune.errors import AutotuneError, printable
+from autotune.tabular import Row, as_dicts
 
-Row = dict[str, Any]
 _Cell = str | int | float | None
 
 _FORMULA = re.compile(r"\s*[=+\-@]|\t")
@@ -34,8 +33,8 @@ def render_rows(rows: Sequence[Row], format: str) -> str:
     return render(list(rows[0]), [list(row.values()) for row in rows], format)
 
 
-def rounded(figure: float | None, digits: int = 3) -> float | None:
-    return None if figure is None else float(f"{figure:.{digits}g}")
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"
 
 
 def _plain(value: object) -> _Cell:
@@ -75,21 +74,8 @@ def _csv_cell(value: _Cell) -> _Cell:
 
 
 def _json(columns: Sequence[str], rows: list[list[_Cell]]) -> str:
-    keys = distinct(columns)
-    return json.dumps([dict(zip(keys, map(_json_cell, row), strict=True)) for row in rows], indent=2)
+    return json.dumps(as_dicts(columns, (map(_json_cell, row) for row in rows)), indent=2)
 
 
 def _json_cell(value: _Cell) -> _Cell:
     return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def distinct(columns: Sequence[str]) -> list[str]:
-    """A repeated name gets the first of `name_2`, `name_3`, ... that no other column has."""
-    keys: list[str] = []
-    for name in columns:
-        key, count = name, 1
-        while key in keys or (count > 1 and key in columns):
-            count += 1
-            key = f"{name}_{count}"
-        keys.append(key)
-    return keys

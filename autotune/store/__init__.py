@@ -1,6 +1,7 @@
 """The database of measurements (docs/database.md)."""
 
-from autotune.store.reader import query, read, sweep_plan
+from autotune.store.contents import is_current
+from autotune.store.reader import read, read_if_any, sweep_plan
 from autotune.store.writer import Store
 
-__all__ = ["Store", "query", "read", "sweep_plan"]
+__all__ = ["Store", "is_current", "read", "read_if_any", "sweep_plan"]

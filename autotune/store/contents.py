@@ -5,6 +5,8 @@ import sqlite3
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from autotune.jit.target import ISAS
+from autotune.kernels.registry import ALGORITHMS
 from autotune.machine import Limits, Machine
 from autotune.problem import Problem, Trial
 from autotune.store import rows
@@ -24,6 +26,13 @@ class Contents:
     trials: list[tuple[Machine, Trial]]
     limits: dict[Machine, Limits]
     networks: dict[str, list[Problem]]
+
+
+def is_current(machine: Machine, trial: Trial) -> bool:
+    """Whether today's kernels would give this row."""
+    algorithm = ALGORITHMS.get(trial.config.algorithm)
+    complete = trial.status != "ok" or bool(trial.energy_mj)
+    return algorithm is not None and trial.generator == algorithm.version and machine.isa in ISAS and complete
 
 
 def contents(

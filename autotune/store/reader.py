@@ -1,10 +1,12 @@
 """Reading a database, by a user's SQL or whole, with no way to change anything."""
 
+import os
 import sqlite3
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
+from autotune import folders
 from autotune.errors import AutotuneError, printable
 from autotune.files import StrPath
 from autotune.machine import Machine
@@ -40,6 +42,15 @@ def read(
     """With all the trials, or with only one machine's, some problems' or the newest few."""
     with stored_tables(path) as connection:
         return contents(connection, machine, newest, problems)
+
+
+def read_if_any(
+    path: StrPath | None, machine: Machine, newest: int = -1, problems: Collection[Problem] | None = None
+) -> Contents:
+    """A database that was asked for must exist. The default one need not."""
+    if path is None and not os.path.exists(folders.database()):
+        return Contents([], {}, {})
+    return read(folders.database(path), machine, newest, problems)
 
 
 def sweep_plan(path: StrPath, number: int) -> str | None:

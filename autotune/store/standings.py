@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-# The tuner's races never drop a candidate that is this close to the best (docs/tuning.md).
-TIE = 1.03
+from autotune.problem import BLAMELESS, TIE
 
 _ENTRIES = """
     SELECT
-        id, uid, measured_at, algorithm, params, threads, generator, status != 'ok',
+        id, uid, measured_at, algorithm, params, threads, generator, status,
         time_ms / coalesce(nullif(reference_ms, 0) / nullif(reference_usual_ms, 0), 1),
         reference_usual_ms + 0, window_s IS NOT NULL, energy_mj, energy_source
     FROM _trial WHERE problem_id = ? AND machine_id = ? ORDER BY id
@@ -27,12 +26,16 @@ class Entry(NamedTuple):
     params: str
     threads: int
     generator: int
-    is_failure: bool
+    status: str
     steady_time_ms: float  # of one that `sound` gives
     reference_usual_ms: float | None
     is_metered: bool
     energy_mj: float | None
     energy_source: str | None
+
+    @property
+    def is_failure(self) -> bool:
+        return self.status != "ok"
 
 
 class Standing(NamedTuple):
@@ -57,8 +60,8 @@ def entries(connection: sqlite3.Connection, problem_id: int, machine_id: int) ->
 
 
 def sound(found: Sequence[Entry]) -> list[Entry]:
-    """Fastest first. As for the tuner, a candidate that ever failed is out at every thread count."""
-    faulty = {(each.algorithm, each.generator, each.params) for each in found if each.is_failure}
+    """Fastest first, by the rule of `problem.sound`."""
+    faulty = {(each.algorithm, each.generator, each.params) for each in found if each.status not in ("ok", BLAMELESS)}
     timed = (each for each in found if (each.steady_time_ms or 0) > 0)
     return sorted(
         (each for each in timed if (each.algorithm, each.generator, each.params) not in faulty),
@@ -86,10 +89,10 @@ def _compared(counted: Standing, leaders: Mapping[str, Entry]) -> Standing:
     """`leaders` has each algorithm's best, fastest first."""
     own, direct = leaders[counted.algorithm], leaders.get("direct")
     rival = next((each for each in leaders.values() if each is not own), None)
-    if rival is None or rival.steady_time_ms > TIE * own.steady_time_ms:
+    if rival is None or rival.steady_time_ms > (1 + TIE) * own.steady_time_ms:
         outcome = "won"
     else:
-        outcome = "lost" if own.steady_time_ms > TIE * rival.steady_time_ms else "tied"
+        outcome = "lost" if own.steady_time_ms > (1 + TIE) * rival.steady_time_ms else "tied"
     return counted._replace(
         outcome=outcome,
         rival=rival.algorithm if rival else None,

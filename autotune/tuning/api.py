@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 
-from autotune import bounds
+from autotune import bounds, plan_folder
 from autotune.energy import meters
 from autotune.engine import system
 from autotune.engine.affinity import CpuList, pinned
@@ -15,7 +15,6 @@ from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.target import host_target
 from autotune.plan import Plan, plan_from
-from autotune.plans import folder
 from autotune.tuning.outcome import Outcome
 from autotune.tuning.request import CLOSING_SECONDS, Order, Request
 from autotune.tuning.running import running
@@ -97,8 +96,8 @@ def run(request: Request, started: float) -> Outcome:
         stack.enter_context(pinned(order.cpus))
         machine = system.this_machine(target)
         space = order.space(machine, target, system.default_threads())
-        if isinstance(existing, str | os.PathLike) and folder.is_folder(existing):
-            existing = folder.earlier_in(existing, machine, order.workload.label)
+        if isinstance(existing, str | os.PathLike) and plan_folder.is_folder(existing):
+            existing = plan_folder.earlier_in(existing, machine, order.workload.label)
         existing = plan_from(existing, "existing")
         gauge = stack.enter_context(meters.gauge_for(request.meter, order.rails)) if order.budget else None
         store = stack.enter_context(order.store())

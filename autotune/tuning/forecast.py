@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from autotune import folders
 from autotune.energy.estimate import Given, fitted
 from autotune.engine import system
 from autotune.errors import AutotuneError
@@ -20,7 +19,7 @@ from autotune.predict.model_file import chosen_model
 from autotune.predict.pool import Pool
 from autotune.predict.space import Space
 from autotune.problem import Config, ConvShape, Problem, checked_threads
-from autotune.store import read
+from autotune.store import read_if_any
 from autotune.tuning.refinement import MOST_ROWS, Refinement, evidence_of
 from autotune.tuning.workload import load_workload
 
@@ -47,15 +46,10 @@ def forecasts(
     """For each distinct problem, the `top` quickest candidates of each algorithm that applies."""
     target, predictor = host_target(), chosen_model(cost_model)
     space = Space.load(target, system.default_threads() if threads is None else checked_threads(threads))
-    hardware, refinement = Hardware.of(system.this_machine(target), target), Refinement()
-    estimate = fitted((), given)
-    if db is not None or folders.default_database().exists():
-        contents = read(folders.default_database() if db is None else db, hardware.machine, MOST_ROWS)
-        hardware = Hardware.of(hardware.machine, target, contents.limits.get(hardware.machine))
-        estimate = fitted((trial for _, trial in contents.trials), given)
-        refinement = Refinement(
-            evidence_of(samples(contents.trials, lambda _: hardware), predictor), predictor.features
-        )
+    contents = read_if_any(db, machine := system.this_machine(target), MOST_ROWS)
+    hardware = Hardware.of(machine, target, contents.limits.get(machine))
+    estimate = fitted((trial for _, trial in contents.trials), given)
+    refinement = Refinement(evidence_of(samples(contents.trials, lambda _: hardware), predictor), predictor.features)
     layers = _layers(model, batch_size, sizes)
     names = {problem: name for name, problem in reversed(layers)}
     return [

@@ -85,7 +85,7 @@ class Order:
 
     @contextmanager
     def store(self) -> Iterator[Store]:
-        with Store(folders.default_database() if self.request.db is None else self.request.db) as store:
+        with Store(folders.database(self.request.db)) as store:
             for section in self.workload.sections:
                 store.add_network(self.workload.label, section.layers)
             yield store

@@ -10,10 +10,11 @@ from typing import Literal, Protocol
 
 from autotune.energy import estimate
 from autotune.errors import AutotuneError
-from autotune.learning.samples import is_current, samples
+from autotune.learning.samples import samples
 from autotune.machine import Machine
 from autotune.predict.candidates import Candidate
-from autotune.problem import Config, Problem, Trial
+from autotune.problem import BLAMELESS, Config, Problem, Trial
+from autotune.store import is_current
 from autotune.tuning.contests import Contest
 from autotune.tuning.objective import OBJECTIVES, Objective
 from autotune.tuning.refinement import MOST_ROWS, Evidence, Refinement, evidence_of
@@ -271,8 +272,7 @@ class Rounds:
         hardware, model = self._setting.hardware, self._setting.model
         for machine, trial in self._store.trials(hardware.machine, self.searches):
             candidate = Candidate.settle(trial.problem, trial.config, hardware.target)
-            # A lack of memory may have passed.
-            if candidate and is_current(machine, trial) and trial.status != "out_of_memory":
+            if candidate and is_current(machine, trial) and trial.status != BLAMELESS:
                 self.searches[trial.problem].add(candidate, trial)
                 self.reused += 1
         newest = self._store.trials(hardware.machine, newest=MOST_ROWS + self.reused)

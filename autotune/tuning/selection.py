@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from autotune.problem import MAX_THREADS, Config, Lineup, Problem, Unit
+from autotune.problem import MAX_THREADS, TIE, Config, Lineup, Problem, Unit
 from autotune.tuning import deadline
 from autotune.tuning.contests import Contest, Entry, lineup_of, rivals
 from autotune.tuning.knowledge import Knowledge, Ranked
@@ -17,7 +17,6 @@ _CONTRARY, _BY_PIXELS = 1, 2  # the places with a purpose of their own
 # As logarithms of the cost.
 _CLOSE = 0.08  # a finalist is within this of the best
 _CLOSE_FUSION = 0.2  # wider, as fusing changes what the caches hold, which layers timed alone do not show
-_TIE = 0.03  # for layers that have no network to be timed in
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Selection:
             new, old = self._entry(contest, 0), contest.entry(existing) if existing else ()
             if old and self.allows(section, old):
                 costs = {way.entry: self._log_cost(way) for way in self._ways(section, [new, old])}
-                new = old if costs.get(old, math.inf) < costs[new] + _TIE else new
+                new = old if costs.get(old, math.inf) < costs[new] + TIE else new
             entries.append(new)
         return lineup_of(entries)
 

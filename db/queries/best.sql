@@ -1,10 +1,11 @@
--- A candidate stands by its fastest trial, and is out if it ever failed, as in autotune/store/standings.py.
+-- A candidate stands by its fastest trial, and is out if it was ever at fault, as in autotune/store/standings.py.
 WITH tried AS (
     SELECT
         *,
-        max(status != 'ok') OVER (PARTITION BY machine, residual, activation, algorithm, params) AS is_faulty,
+        max(status NOT IN ('ok', 'out_of_memory'))
+            OVER (PARTITION BY machine, residual, activation, algorithm, params) AS is_faulty,
         count(*) OVER candidate AS trials,
-        row_number() OVER (candidate ORDER BY steady_time_ms, window_s IS NULL) AS place
+        row_number() OVER (candidate ORDER BY steady_time_ms NULLS LAST, window_s IS NULL) AS place
     FROM measurements
     WHERE shape = :shape AND is_current
         AND (:machines IS NULL OR machine IN (SELECT value FROM json_each(:machines)))

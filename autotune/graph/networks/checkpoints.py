@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from autotune.array_files import explaining_damage, header, read_member
 from autotune.errors import AutotuneError
 from autotune.files import StrPath, describe
-from autotune.graph.storage import FileSource
+from autotune.sources import FileSource
 
 WHAT = "weights file"
 

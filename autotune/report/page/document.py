@@ -17,6 +17,7 @@ from autotune.report.page.progress import progress
 from autotune.report.page.roofline import roofline
 from autotune.report.page.runs import Run, faults, layer_count, plausible, runs_of
 from autotune.report.page.times import times
+from autotune.report.tables import counted
 
 
 def document(plan: Plan, evidence: Evidence, model: CostModel, is_shipped: bool) -> str:
@@ -49,7 +50,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    filters = looks.label, looks.figure, looks.percent, looks.counted, looks.places, layer_count, plausible
+    filters = looks.label, looks.figure, looks.percent, counted, looks.places, layer_count, plausible
     environment.filters |= {each.__name__: each for each in filters}
     environment.globals |= {"charts": charts, "looks": looks.LOOKS, "ESTIMATED": ESTIMATED}
     return environment

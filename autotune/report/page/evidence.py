@@ -6,16 +6,15 @@ from dataclasses import dataclass
 
 from autotune import folders, store
 from autotune.errors import AutotuneError, warn
-from autotune.learning.samples import is_current
 from autotune.machine import Limits
 from autotune.plan import Plan, sections
-from autotune.problem import Trial
+from autotune.problem import Trial, sound
 from autotune.report.page.runs import NO_LAYERS, Run, plausible, problems_of, runs_of
 
 
 @dataclass(frozen=True)
 class Evidence:
-    trials: Sequence[Trial] = ()  # current, within the plan's threads, and in the order stored
+    trials: Sequence[Trial] = ()  # current, failed or within the plan's threads, and in the order stored
     limits: Limits | None = None
     lack: str = ""  # why there is no database, if there is none
     passed_over: Sequence[Trial] = ()  # outdated, or on more threads
@@ -40,7 +39,7 @@ class Evidence:
 
 def evidence_for(plan: Plan, database: str | None) -> Evidence:
     """A database that was asked for must open. The default one need not."""
-    path = folders.default_database() if database is None else database
+    path = folders.database(database)
     if database is None and not os.path.exists(path):
         return Evidence(lack="There was no database: give --db the file that tuning filled.")
     problems = problems_of(run for _, layers in sections(plan) for run in runs_of(layers))
@@ -53,21 +52,14 @@ def evidence_for(plan: Plan, database: str | None) -> Evidence:
         return Evidence(lack="The default database could not be read: give --db the file that tuning filled.")
     kept, passed_over = list[Trial](), list[Trial]()
     for machine, trial in contents.trials:
-        counts = is_current(machine, trial) and trial.config.threads <= plan.threads
+        counts = store.is_current(machine, trial) and (trial.config.threads <= plan.threads or trial.status != "ok")
         (kept if counts else passed_over).append(trial)
     return Evidence(kept, contents.limits.get(plan.machine), passed_over=passed_over)
 
 
 def timed(trials: Sequence[Trial]) -> list[Trial]:
-    """Those that ran right, less any whose settings failed at another time: the tuner never chooses those."""
-    failed = {_settings(trial) for trial in trials if trial.status != "ok"}
-    sound = (trial for trial in trials if not failed or _settings(trial) not in failed)
-    return [trial for trial in sound if plausible(trial.drift) and plausible(trial.steady_time_ms)]
+    return [trial for trial in sound(trials) if plausible(trial.drift) and plausible(trial.steady_time_ms)]
 
 
 def steady_energy_mj(trial: Trial) -> float:
-    return plausible((trial.energy_mj or 0) / trial.drift)
-
-
-def _settings(trial: Trial) -> object:
-    return trial.problem, trial.config.algorithm, trial.config.knobs
+    return plausible(trial.steady_energy_mj)

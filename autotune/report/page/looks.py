@@ -6,6 +6,7 @@ from typing import NamedTuple
 from autotune.errors import printable
 from autotune.kernels.registry import ALGORITHMS
 from autotune.report.page.runs import UNKNOWN, Run
+from autotune.tabular import rounded
 
 INK, FAINT, GRID = "#1f2733", "#5d6877", "#e6e9ee"
 
@@ -35,16 +36,12 @@ def label(text: object, most: int = 120) -> str:
 
 
 def figure(value: float, digits: int = 3) -> str:
-    rounded = float(f"{value:.{digits}g}")
-    return f"{rounded:,.0f}" if 1e3 <= rounded < 1e9 else f"{rounded:g}"
+    value = rounded(value, digits)
+    return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:g}"
 
 
 def percent(share: float, sign: str = "") -> str:
     return f"{share:{sign}.1%}" if abs(share) < 1e4 else f"{100 * share:{sign}.3g}%"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def places(run: Run) -> str:

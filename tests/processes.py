@@ -1,0 +1,39 @@
+"""Starting and watching other processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+_TESTS = Path(__file__).parent
+
+
+def python(*arguments, mounts=""):
+    """It can import the tests' modules. With `mounts`, it has a namespace of its own, which ends with it."""
+    prefix = ["unshare", "-rm", "sh", "-ec", f'{mounts}; exec "$@"', "sh"] if mounts else []
+    if mounts and (not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode):
+        pytest.skip("this system lets no test mount anything")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (_TESTS, _TESTS.parent)))}
+    return subprocess.run([*prefix, sys.executable, *arguments], capture_output=True, text=True, env=variables)
+
+
+def command_lines_in(group):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            state, _, its_group = (folder / "stat").read_text().rpartition(")")[2].split()[:3]
+            if int(its_group) == group and state != "Z":
+                found.append((folder / "cmdline").read_text())
+    return found
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
