@@ -96,6 +96,7 @@ def test_the_machine_s_limits_and_caches_change_the_prediction():
     assert predicted(heavy, slow_memory) / predicted(heavy, usual) < 1.2
     assert predicted(streaming, slow_memory) / predicted(streaming, usual) > 3
     assert predicted(heavy, usual, replace(MACHINE, l2_kb=64)) > predicted(heavy, usual)
+    assert predicted(heavy, usual, replace(MACHINE, l2_kb=2048)) < predicted(heavy, usual)
 
 
 def test_a_trained_model_knows_an_unseen_shape_and_how_sure_to_be(trained):

@@ -1,7 +1,7 @@
 """What the cost model knows of a candidate: its problem, its own count of work, and how those meet the machine.
 
-The machine enters only through ratios, such as bytes over a cache's size or the share of time spent on transfers,
-so that what is learnt on one layer or CPU carries over to others.
+Apart from its vector width, the machine enters only through ratios, such as bytes over a cache's size or the share of
+time spent on transfers, so that what is learnt on one layer or CPU carries over to others.
 
 A stored model reads its features by name. So a name is never removed or given another meaning: add a new one.
 """
@@ -63,6 +63,8 @@ def _problem_sizes(problem: Problem, hardware: Hardware) -> dict[str, Any]:
         # A pitch that is a large power of two crowds a few cache sets.
         "input_alignment": first.in_channels & -first.in_channels,
         "output_alignment": last.out_channels & -last.out_channels,
+        # Without this, a model tells CPUs apart by their caches, and learns that a larger one is slower.
+        "lanes": hardware.target.lanes,
         "source_over_l2": source / hardware.l2_bytes,
         "target_over_l2": target / hardware.l2_bytes,
     }
