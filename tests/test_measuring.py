@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -132,7 +133,9 @@ def test_a_profiles_arithmetic(known_speeds):
     net = Net()
     pooled = net.MaxPool(net.conv(net.input(1, 64, 8, 8), 64, 64, 1), kernel_shape=[3, 3])
     onnx.save(net.model(net.CumSum(pooled, np.array(1))), "m.onnx")
-    autotune.tune("m.onnx", budget=0, algorithms="direct", threads=1).save("p.json")
+    plan = autotune.tune("m.onnx", budget=0, algorithms="direct", threads=1)
+    # A tile whose width divides the channels, so that no weights are padding.
+    replace(plan, layers=(replace(plan.layers[0], params={"tile": "4x2"}),)).save("p.json")
     layers = rows("autotune profile m.onnx --plan p.json")
     assert layers == autotune.profile("m.onnx", "p.json")
     conv, pool, numpy = (
