@@ -65,6 +65,8 @@ def run_on(target, model, feed, cache, team):
 @needs_x86
 def test_each_vector_width(isa, kind):
     """LLVM splits vectors that are too wide for this machine, so each generator's logic runs anywhere."""
+    if (isa, HOST.isa) == ("avx2", "generic"):
+        pytest.skip("AVX2 kernels name 256-bit registers, which LLVM cannot split")
     features = ("sse2",) if isa == "generic" else tuple(set(HOST.features) & set(named_target(isa).features))
     cache = CodeCache(replace(HOST, isa=isa, features=tuple(sorted(features))))
     assert random_faults(kind, cache.target, lambda kernels: Library(kernels, cache), Team(cache), 6) == []
