@@ -42,12 +42,13 @@ def read_arrays(path: StrPath, what: str) -> dict[str, Array]:
 
 
 def read_archive(file: StrPath | IO[bytes], label: str, most_bytes: int, way_out: str) -> dict[str, Array]:
-    if not zipfile.is_zipfile(file):
-        raise AutotuneError(f"{label} is damaged, or is no .npz file: check the path, or save or download it again")
-    with explaining_damage(label), zipfile.ZipFile(file) as archive:
-        if sum(info.file_size for info in archive.infolist()) > most_bytes:
-            raise AutotuneError(f"{label} unpacks to more than {most_bytes >> 20:,} MB: {way_out}")
-        return {name.removesuffix(".npy"): read_member(archive, name, label) for name in archive.namelist()}
+    with explaining_damage(label):
+        if not zipfile.is_zipfile(file):  # which raises for some damage
+            raise AutotuneError(f"{label} is damaged, or is no .npz file: check the path, or save or download it again")
+        with zipfile.ZipFile(file) as archive:
+            if sum(info.file_size for info in archive.infolist()) > most_bytes:
+                raise AutotuneError(f"{label} unpacks to more than {most_bytes >> 20:,} MB: {way_out}")
+            return {name.removesuffix(".npy"): read_member(archive, name, label) for name in archive.namelist()}
 
 
 def map_array(path: StrPath, what: str) -> Array:

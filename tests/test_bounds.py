@@ -21,6 +21,7 @@ from autotune.graph.lowering import lower
 from autotune.graph.model import load_model
 from autotune.jit.target import host_target
 from autotune.predict import model_file
+from autotune.predict.model_file import load_cost_model
 from autotune.predict.space import Space
 from autotune.shape_lists import read_shape_list
 
@@ -310,3 +311,12 @@ def test_newer_onnx():
     for model in by_ir, by_opset:
         with pytest.raises(NewerFormatError, match="upgrade the onnx package"):
             Session(model)
+
+
+@pytest.mark.parametrize("read", [load_cost_model, lambda path: read_arrays(path, "inputs")])
+def test_an_archive_that_claims_to_span_disks_is_refused(read, tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.zeros(4))
+    data, locator = path.read_bytes(), b"PK\x06\x07" + bytes(12) + (2).to_bytes(4, "little")
+    path.write_bytes(data[:-22] + locator + data[-22:])
+    with pytest.raises(AutotuneError, match="damaged"):
+        read(path)
