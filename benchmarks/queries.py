@@ -43,7 +43,7 @@ def build(path: Path, count: int) -> None:
 
 
 def _trials(problem: SizedProblem, rng: random.Random) -> Iterator[Trial]:
-    names = [name for name in ALGORITHMS if not refusal(name, problem.chain)]
+    names = [name for name in ALGORITHMS if not refusal(name, problem)]
     while True:
         name = rng.choice(names)
         params = {"tile": rng.choice(("6x2", "4x3")), "block": rng.randrange(200), "split": "pixels", "panels": 1}

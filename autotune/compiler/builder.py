@@ -1,14 +1,15 @@
 """What lowering rules build a graph with."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from autotune.core.arrays import Array
-from autotune.core.dtypes import DTYPES, FLOAT32
+from autotune.core.dtypes import DTYPES, FLOAT32, UINT8, DType
 from autotune.core.extents import (
     is_equal,
     large,
@@ -22,7 +23,7 @@ from autotune.kernels.ops.reduction import ReductionKind
 from autotune.operators.budget import spend_work
 from autotune.system import limits
 
-Rule = Callable[..., Ref | Widened | list[Ref]]
+Rule = Callable[..., Ref | Widened | Sequence[Ref | Widened]]
 _SomeOp = TypeVar("_SomeOp", bound=Op)
 MOST_OPERANDS = 32  # a formula is as deep as it has operands, and is walked by recursion
 
@@ -58,13 +59,43 @@ def shape_of(value: Value) -> Shape:
     return value.shape
 
 
+class Coding(NamedTuple):
+    """How stored integers stand for numbers: as `(integer - zero_point) * scale`."""
+
+    scale: float = 1.0
+    zero_point: int = 0
+
+    def decoded(self, stored: Expr) -> Expr:
+        centred = stored - self.zero_point if self.zero_point else stored
+        return centred if self.scale == 1 else centred.apply("scale", self.scale)
+
+    def encoded(self, value: Expr) -> Expr:
+        """As a byte."""
+        return (value if self.scale == 1 else value / self.scale).quantised(self.zero_point)
+
+
+class Coded(NamedTuple):
+    stored: Ref
+    coding: Coding
+
+
 class Builder:
+    """Rules see only float32 tensors. One that was decoded from integers remembers them, and whatever can read those
+    instead does. If all its readers can, it is never written.
+    """
+
     def __init__(self) -> None:
         self.ops: list[Op] = []
         self.name = self.op_type = ""  # of the node being lowered
         self.node = 0  # its place among the graph's outcomes
         self.joins: dict[tuple[int, tuple[Ref, ...]], Ref] = {}  # each Concat's result, by its axis and parts
         self.zero_pads: list[tuple[Ref, Ref, list[tuple[int, int]]]] = []  # padded, unpadded, widths by axis
+        self.remarks: dict[int, str] = {}  # on how a node is compiled, by its place
+        self._codes: dict[Tensor, tuple[Tensor, Coding]] = {}
+        self._decoded: dict[tuple[Tensor, Coding], Tensor] = {}
+        self._encoded: dict[tuple[Ref, Coding], Ref] = {}
+        self._writers: dict[Tensor, list[Op]] = defaultdict(list)
+        self._moves: set[Op] = set()  # what `write` and `fill` have added
         self._natives: dict[Value, Ref] = {}
         self._convolved: set[Tensor] = set()  # the results of convolutions, and what is mapped from those as it lies
         self._widened: dict[Slot, Ref] = {}
@@ -74,6 +105,8 @@ class Builder:
     def add(self, kind: type[_SomeOp], /, **fields: Any) -> _SomeOp:
         op = kind(name=self.name, op_type=self.op_type, nodes=(self.node,), **fields)
         self.ops.append(op)
+        for target in op.targets:
+            self._writers[target.tensor].append(op)
         if isinstance(op, Conv) or any(self._is_laid_like_convolved(op, source) for source in op.sources):
             self._convolved.update(target.tensor for target in op.targets)
         limits.check_count(len(self.ops), limits.MAX_OPERATIONS, "the model", "operations", "split it")
@@ -101,8 +134,44 @@ class Builder:
             assert slot.dtype is not None
             shape = shape_of(replace(slot, dtype=FLOAT32.numpy))
             stored = self.add(CopyIn, slot=slot, target=Ref.new(shape, element=DTYPES[slot.dtype.name])).target
-            self._widened[slot] = self.add(Map, target=Ref.new(shape), sources=(stored,)).target
+            if stored.tensor.element == UINT8:
+                self._widened[slot] = self.decoded(stored, Coding())
+            else:
+                self._widened[slot] = self.add(Map, target=Ref.new(shape), sources=(stored,)).target
         return self._widened[slot]
+
+    def decoded(self, stored: Ref, coding: Coding) -> Ref:
+        """The numbers that these integers stand for."""
+        key = stored.tensor, coding
+        if key not in self._decoded:
+            twin = self._decoded[key] = Tensor(stored.tensor.shape)
+            self._codes[twin] = key
+            self.add(Map, target=twin.whole, sources=(stored.tensor.whole,), expr=coding.decoded(X))
+        return stored.within(self._decoded[key])
+
+    def coded(self, ref: Ref) -> Coded | None:
+        """The integers that it was decoded from, if any."""
+        if ref.tensor not in self._codes:
+            return None
+        tensor, coding = self._codes[ref.tensor]
+        return Coded(ref.within(tensor), coding)
+
+    def encoded(self, ref: Ref, coding: Coding) -> Ref:
+        """In bytes. A tensor that was put together from pieces, as by Concat or Pad, is encoded piece by piece."""
+        coded = self.coded(ref)
+        if coded and coded.coding == coding and coded.stored.tensor.element == UINT8:
+            return coded.stored
+        if (ref, coding) not in self._encoded:
+            pieces = [op for op in self._writers[ref.tensor] if isinstance(op, Map) and op in self._moves]
+            if pieces and pieces == self._writers[ref.tensor]:
+                result = ref.within(Tensor(ref.tensor.shape, UINT8))
+                for piece in pieces:
+                    target, expr = piece.target.within(result.tensor), coding.encoded(piece.expr)
+                    self.add(Map, target=target, sources=piece.sources, expr=expr).nodes += piece.nodes
+            else:
+                result = self.map(coding.encoded, ref, element=UINT8)
+            self._encoded[ref, coding] = result
+        return self._encoded[ref, coding]
 
     def host(self, value: Value) -> Constant | Slot:
         """The value as NumPy code can read it."""
@@ -119,9 +188,11 @@ class Builder:
     def _stored(self, value: Ref | Widened) -> Ref:
         """In its own type, and in rows, since NumPy is slow at transposing."""
         if isinstance(value, Widened):
-            return self.add(
-                Map, target=Ref.new(value.shape, element=DTYPES[value.dtype.name]), sources=(value.ref,)
-            ).target
+            target = Ref.new(value.shape, element=DTYPES[value.dtype.name])
+            self.write(target, value.ref)
+            return target
+        if not value.is_float32:  # sums, which a copy through float32 would round
+            return value
         return self.dense_last(value) if value.shape else value
 
     def in_numpy(self, function: Callable[..., Array], shape: Shape, *values: Value) -> Slot:
@@ -139,17 +210,25 @@ class Builder:
         return slot
 
     def write(self, target: Ref, source: Ref) -> None:
-        self.add(Map, target=target, sources=(source.broadcast(target.shape),))
+        expr, sources = self._operands(lambda x: x, [source], target.shape)
+        self._moves.add(self.add(Map, target=target, sources=sources, expr=expr))
 
     def fill(self, target: Ref, value: float) -> None:
-        self.add(Map, target=target, expr=constant(value))
+        self._moves.add(self.add(Map, target=target, expr=constant(value)))
 
     def copy(self, source: Ref, order: Sequence[int]) -> Ref:
+        if coded := self._copyable(source):
+            return self.decoded(self.copy(coded.stored, order), coded.coding)
         key = source, tuple(order)
         if key not in self._copies:
-            self._copies[key] = Ref.new(source.shape, order)
+            self._copies[key] = Ref.new(source.shape, order, element=source.tensor.element)
             self.add(Map, target=self._copies[key], sources=(source,)).op_type = "Reorder"
         return self._copies[key]
+
+    def _copyable(self, ref: Ref) -> Coded | None:
+        """Its integers, if a copy of them is exact and smaller."""
+        coded = self.coded(ref)
+        return coded if coded and coded.stored.tensor.element.bytes < FLOAT32.bytes else None
 
     def dense_last(self, source: Ref) -> Ref:
         return source if source.is_dense_last else self.copy(source, range(len(source.shape)))
@@ -159,20 +238,24 @@ class Builder:
             raise ValueError(f"shape {shape_now(source.shape)} cannot become {shape_now(shape)}")
         if view := source.reshaped(shape):
             return view
+        if coded := self._copyable(source):
+            return self.decoded(self.reshape(coded.stored, shape), coded.coding)
         # Stay channels-last where the copy can, as in a channel shuffle.
-        result = Ref.new(shape, [0, 2, 3, 1] if len(shape) == 4 and not source.is_dense_last else None)
+        order = [0, 2, 3, 1] if len(shape) == 4 and not source.is_dense_last else None
+        result = Ref.new(shape, order, element=source.tensor.element)
         if not result.reshaped(source.shape):
-            result = Ref.new(shape)
+            result = Ref.new(shape, element=source.tensor.element)
         self.write(result.reshaped(source.shape) or result, source)
         return result
 
-    def map(self, formula: Callable[..., Expr], *values: Value) -> Ref:
-        """`formula` of the values, broadcast against each other."""
+    def map(self, formula: Callable[..., Expr], *values: Value, element: DType = FLOAT32) -> Ref:
+        """`formula` of the values, broadcast against each other. An integer `element` must hold every result."""
         if len(values) > MOST_OPERANDS:
             raise Unsupported(f"it has more than {MOST_OPERANDS} inputs")
         shape = broadcast_shape(*map(shape_of, values))
         expr, sources = self._operands(formula, values, shape)
-        return self.add(Map, target=Ref.new(shape, self.leading_order(sources)), sources=sources, expr=expr).target
+        target = Ref.new(shape, self.leading_order(sources), element=element)
+        return self.add(Map, target=target, sources=sources, expr=expr).target
 
     def reduce(
         self,
@@ -207,10 +290,12 @@ class Builder:
         self, formula: Callable[..., Expr], values: Sequence[Value], shape: Shape
     ) -> tuple[Expr, tuple[Ref, ...]]:
         sources: dict[Ref, Expr] = {}
-        leaves = [
-            constant(value.load().item())
-            if isinstance(value, Constant) and math.prod(value.shape) == 1
-            else sources.setdefault(self.native(value).broadcast(shape), operand(len(sources)))
-            for value in values
-        ]
-        return formula(*leaves), tuple(sources)
+
+        def leaf(value: Value) -> Expr:
+            if isinstance(value, Constant) and math.prod(value.shape) == 1:
+                return constant(value.load().item())
+            ref = self.native(value).broadcast(shape)
+            stored, coding = self.coded(ref) or (ref, Coding())
+            return coding.decoded(sources.setdefault(stored, operand(len(sources))))
+
+        return formula(*map(leaf, values)), tuple(sources)

@@ -25,6 +25,10 @@ HEAVY = frozenset(
         "RNN",
         "GridSample",
         "RoiAlign",
+        "ConvInteger",
+        "MatMulInteger",
+        "QLinearConv",
+        "QLinearMatMul",
     }
 )
 # The inputs that hold sizes.

@@ -33,7 +33,7 @@ from autotune.graph.values import Constant, Ref
 from autotune.jit.target import Target
 from autotune.kernels.conv.border import border_step
 from autotune.kernels.gemm.batched import matmul_step
-from autotune.kernels.layer import Epilogue, Layer, Prologue, constants_pitch
+from autotune.kernels.layer import Layer, Prologue
 from autotune.kernels.layout import LINE_BYTES, LateTable, Step, View, ceil_div, round_up, staggered
 from autotune.kernels.ops.elementwise import map_step
 from autotune.kernels.ops.pooling import pool_step
@@ -41,7 +41,7 @@ from autotune.kernels.ops.recurrence import recurrence_step
 from autotune.kernels.ops.reduction import reduce_step
 from autotune.kernels.ops.resampling import resample_step
 from autotune.kernels.ops.sampling import SampledImage, grid_sample_step, roi_align_step
-from autotune.kernels.registry import ALGORITHMS
+from autotune.kernels.registry import mixes_windows
 from autotune.system import limits
 
 _TABLE_BYTES_A_PIXEL = 32
@@ -108,7 +108,7 @@ class Executable:
     @property
     def is_local(self) -> bool:
         """Whether every layer sums each output from its own window alone."""
-        return all(ALGORITHMS[config.algorithm].is_local for config in self.assignment.values())
+        return not any(mixes_windows(op.problem, op.config) for op in self.native if isinstance(op, Convolution))
 
     def threads(self, op: Op) -> int:
         return op.config.threads if isinstance(op, Convolution) else self._threads
@@ -143,9 +143,8 @@ class Executable:
             prologue = Prologue(op.prologue, pitches, op.target.shape[1] * op.target.shape[2])
         for member in op.members:
             residual = self._view(op.residual) if op.residual and member is op.members[-1] else None
-            pitch = constants_pitch(member.shape.out_channels) if member.constants else 0
-            epilogue = Epilogue(member.expr, bool(residual), pitch)
-            layers.append(Layer(member.shape, source, target, residual, epilogue, prologue, op.pooled))
+            tensors = member.sources[0].tensor.element, member.zero_point
+            layers.append(Layer(member.shape, source, target, residual, member.epilogue, prologue, op.pooled, *tensors))
         border = [border_step(layers[0])] if op in self.memory_plan.clearing else []
         return [*border, *op.schedule.steps(layers)]
 
@@ -156,9 +155,9 @@ class Executable:
     def _step(self, op: Op) -> Step:
         """Its operands are the target and then the sources."""
         strides, target = [self.memory_plan.locate(ref).strides for ref in (*op.targets, *op.sources)], self._target
+        stored = [ref.tensor.element for ref in (*op.targets, *op.sources)]
         match op:
             case Map():
-                stored = [ref.tensor.element for ref in (op.target, *op.sources)]
                 return map_step(op.expr, op.target.shape, strides, target, stored=stored)
             case Recurrence():
                 return recurrence_step(op.cell, op.weights.load(), op.target.shape, strides, self._threads, target)
@@ -171,12 +170,12 @@ class Executable:
                 regions = strides[2][0], strides[2][1]
                 return roi_align_step(self._sampled(op), op.samples, op.target.shape, self._view(op.target), regions)
             case Reduce():
-                return reduce_step(op.kind, op.expr, op.finish, op.sources[0].shape, strides, target)
+                return reduce_step(op.kind, op.expr, op.finish, op.sources[0].shape, strides, target, stored)
             case Resample():
                 return resample_step(op.target.shape, strides, op.axis, op.taps, target)
             case Matmul():
                 return matmul_step(op.target.shape, op.sources[0].shape[-1], strides, self._threads, target)
             case Pool():
                 views = self._view(op.sources[0]), self._view(op.target)
-                return pool_step(op.kind, op.shape, op.scales, *views, self._threads)
+                return pool_step(op.kind, op.shape, op.scales, *views, self._threads, stored[0])
         raise TypeError(f"{type(op).__name__} is not a native operation")

@@ -1,4 +1,8 @@
-"""Working out small integer arrays of free sizes while lowering, as exporters compute a Reshape's shape."""
+"""Folding more than plain constants while lowering.
+
+Small integer arrays of free sizes are worked out as formulas, as exporters compute a Reshape's shape. Quantised weights
+are dequantised only if something reads them as floats.
+"""
 
 import functools
 import math
@@ -11,11 +15,14 @@ import onnx
 
 from autotune.core.arrays import Array
 from autotune.core.extents import Size, is_at_least, is_equal, is_fixed, maximum, minimum
-from autotune.graph.values import Constant, SizeArray, Value
+from autotune.graph.values import Constant, QuantisedConstant, SizeArray, Value
 from autotune.operators import prepare
+from autotune.operators.dispatch import evaluate
+from autotune.operators.library.quantisation import centred, integer_range, parameter_shape, spread
 from autotune.operators.node import Node
 
 _MOST_ITEMS = 64
+_MOST_CHANGES = 16  # of a constant that are put off, each a call deeper
 # The inputs whose items these operators only move. Their other inputs must be constants.
 _MOVED: dict[str, slice] = {
     **dict.fromkeys(("Gather", "Slice", "Split", "Squeeze", "Unsqueeze"), slice(1)),
@@ -103,3 +110,52 @@ def _moved(node: onnx.NodeProto, opset: int, inputs: Sequence[Any], dtype: np.dt
     if any(result.size > _MOST_ITEMS for result in results):
         return None
     return [size_array(np.array(table, object)[result], dtype) for result in results]
+
+
+def dequantised(node: Node, inputs: Sequence[Value | None]) -> Constant | None:
+    """A DequantizeLinear of constant integers to float32, which remembers them and is worked out only if it is read."""
+    x, scale, zero = (*inputs, None)[:3]
+    if not isinstance(x, Constant) or not isinstance(scale, Constant) or not isinstance(zero, Constant | None):
+        return None
+    if (
+        integer_range(x.dtype) is None
+        or scale.dtype != np.float32
+        or node.get("output_dtype", 0) > onnx.TensorProto.FLOAT
+    ):
+        return None
+    for parameter in filter(None, (scale, zero)):
+        parameter_shape(node, parameter.shape, x.shape)
+    layout = node["axis"], node.get("block_size", 0), x.shape
+
+    def load_integers() -> Array:
+        return centred(x.load(), None if zero is None else spread(node, zero.load(), x.shape))
+
+    def load_scales() -> Array:
+        return np.broadcast_to(spread(node, scale.load(), x.shape), x.shape)
+
+    integers = Constant(x.shape, np.dtype(np.int64), load_integers, (x.key, zero and zero.key, layout))
+    parts = QuantisedConstant(integers, Constant(x.shape, scale.dtype, load_scales, (scale.key, layout)))
+
+    def load() -> Array:
+        return np.asarray(load_integers().astype(np.float32) * load_scales())
+
+    return Constant(x.shape, scale.dtype, load, (integers.key, scale.key), quantised=parts)
+
+
+def rearranged(node: Node, inputs: Sequence[Value | None]) -> Constant | None:
+    """A dequantised constant after an operator that only changes its shape, still with its integers."""
+    x, *settings = inputs
+    if not isinstance(x, Constant) or not x.quantised or x.changes >= _MOST_CHANGES:
+        return None
+    arrays = [setting.load() if isinstance(setting, Constant) else None for setting in settings]
+    shape = evaluate(node, np.broadcast_to(np.int8(0), x.shape), *arrays).shape
+    return x.derived(
+        (tuple(node.get("perm") or ()), node.op_type, shape), shape, lambda array: evaluate(node, array, *arrays)
+    )
+
+
+# The operators that may fold constants without reading them.
+LAZY = {
+    "DequantizeLinear": dequantised,
+    **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze"), rearranged),
+}

@@ -15,7 +15,7 @@ import onnx
 from autotune.compiler import cuts, folding, types
 from autotune.compiler.builder import Builder, Unsupported
 from autotune.compiler.inference import output_slots, stand_in
-from autotune.compiler.passes import fusion, numerics, ordering, rewrites
+from autotune.compiler.passes import fusion, numerics, ordering, requantising, rewrites
 from autotune.compiler.passes.patterns import Neighbours
 from autotune.compiler.rules import RULES
 from autotune.core.extents import NotConstant, constant, free_sizes_in
@@ -67,6 +67,7 @@ def lower_region(
             builder.name, builder.op_type, builder.node = name, "Output", -1
             outputs[name] = builder.host(scope[name])
         ops = rewrites.cheapened(fusion.fuse(ordering.needed(builder.ops, outputs.values())))
+        requantising.simplify(ops)
         numerics.mark_local_layers(ops, [outputs[name] for name in (outputs if region.is_body else handed_on)])
     shapes = {name: slot.shape for name, slot in slots.items() if slot.shape is not None}
     graph = Graph(shapes, ordering.grouped(ops), slots, outputs, [], lowering.outcomes)
@@ -153,7 +154,7 @@ class _Lowering:
             refs = self._compiled(parsed, inputs, count)
         except Unsupported as refusal:
             return self._in_numpy(node, parsed, inputs, str(refusal))
-        self._note(node, "native" if len(builder.ops) > before else "view")
+        self._note(node, "native" if len(builder.ops) > before else "view", builder.remarks.get(builder.node, ""))
         return refs
 
     def _folded(self, node: onnx.NodeProto, inputs: Sequence[Value | None], count: int) -> Sequence[Value] | None:
@@ -165,6 +166,9 @@ class _Lowering:
         if any(isinstance(value, SizeArray) for value in inputs):
             return folding.folded(node, parse(node, self._opset), inputs)
         if all(value is None or isinstance(value, Constant) for value in inputs) and not is_random(node):
+            lazily = folding.LAZY.get(node.op_type)
+            if lazily and (result := lazily(parse(node, self._opset), inputs)):
+                return [result]
             with contextlib.suppress(budget.Postponed):
                 arrays = [value.load() if isinstance(value, Constant) else None for value in inputs]
                 results = prepare(node, self._opset)(arrays)[: max(count, 1)]
@@ -192,7 +196,7 @@ class _Lowering:
             if node.op_type in cuts.HEAVY or error.is_certain or error.has_guesses:
                 raise
             raise Unsupported("this form of it needs a fixed size") from None
-        refs = compiled if isinstance(compiled, list) else [compiled]
+        refs = compiled if isinstance(compiled, Sequence) else [compiled]
         if len(refs) < max(count, 1):
             raise Unsupported(f"only {len(refs)} of its outputs can be compiled")
         return [types.rule_output(node, inputs, ref) for ref in refs]

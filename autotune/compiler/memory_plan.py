@@ -4,6 +4,7 @@
   convolution of the same run has done so and the memory has held no other geometry since.
 - A tensor that is only copied into a larger one, as by Concat, is placed inside it, and the copy is dropped.
 - An input or output that is laid out as NumPy has it is borrowed, not copied. No kernel writes to an input.
+  An integer convolution may read a few bytes past its input, so that stays in the arena, where scratch space follows.
 - A tensor that is read across its axes, as after a reshape, stays dense.
 """
 
@@ -20,13 +21,13 @@ from autotune.graph.shapes import Shape
 from autotune.graph.values import Ref, Tensor
 from autotune.kernels.conv.fused import is_depthwise
 from autotune.kernels.expression import X
-from autotune.kernels.layout import LINE, LINE_BYTES, round_up
+from autotune.kernels.layout import LINE_BYTES, per_line, round_up
 
 _Border = tuple[int, ...]  # top, left, bottom, right
 _NO_BORDER = 0, 0, 0, 0
 _PAGE_BYTES = 4096
 _STAGGER_LINES = 13
-_CROWDING_CHANNELS = 128  # at a multiple of this pitch, the pixels under a window compete for a few sets of the cache
+_CROWDING_BYTES = 512  # at a multiple of this pitch, the pixels under a window compete for a few sets of the cache
 _MOST_SLACK = 16  # a block that is this many times too large is kept for a larger tensor
 
 
@@ -51,7 +52,8 @@ class _Block:
     bytes: Size
     geometry: Hashable  # of its latest tenant
     start: Size = 0
-    cleared: set[Hashable] = field(default_factory=set)  # the borders that are zero
+    cleared: set[Hashable] = field(default_factory=set)  # the borders that hold `fill`
+    fill: int = 0
 
 
 class MemoryPlan:
@@ -96,10 +98,18 @@ class MemoryPlan:
         steps: list[Op] = [op]
         source = op.sources[0]
         if source.tensor in self._dense or not _spans_image(source):
-            copy = Map(name=op.name, op_type="Pad", target=Ref.new(source.shape), sources=(source,))
+            copy = Map(
+                name=op.name,
+                op_type="Pad",
+                target=Ref.new(source.shape, element=source.tensor.element),
+                sources=(source,),
+            )
             source, steps = copy.target, [copy, replace(op, sources=(copy.target, *op.sources[1:]))]
         self._widen(source.tensor, op.members[0].shape.pads)
-        if is_depthwise(op.members[0].shape) and source.tensor.shape[3] % _CROWDING_CHANNELS == 0:
+        if (
+            is_depthwise(op.members[0].shape)
+            and source.tensor.shape[3] * source.tensor.element.bytes % _CROWDING_BYTES == 0
+        ):
             self._spaced.add(source.tensor)
         return steps
 
@@ -131,7 +141,7 @@ class MemoryPlan:
             chain.append(self._homes[chain[-1]].tensor)
         root = chain.pop()
         (_, height, width, channels), (top, left, bottom, right) = root.shape, self._borders[root]
-        pixel = channels + LINE if root in self._spaced else channels
+        pixel = channels + per_line(root.element) if root in self._spaced else channels
         row = (left + width + right) * pixel
         site = Site(root, top * row + left * pixel, ((top + height + bottom) * row, row, pixel, 1))
         for inner in reversed(chain):
@@ -144,11 +154,13 @@ class MemoryPlan:
         for op in self.ops:
             for ref in (*op.targets, *op.sources) if isinstance(op, CopyIn | CopyOut) else ():
                 exchanges[self._site(ref.tensor).root].append(ref)
+        layers = (op for op in self.ops if isinstance(op, Convolution))
+        overread = {self._site(op.sources[0].tensor).root for op in layers if not op.sources[0].is_float32}
         return {
             root
             for root, [ref, *others] in exchanges.items()
             if not others and ref.tensor is root and root.data is None and self._borders[root] == _NO_BORDER
-            if ref.size == root.size and ref.is_contiguous
+            if ref.size == root.size and ref.is_contiguous and root not in overread
         }
 
     def _assign_blocks(self) -> None:
@@ -197,6 +209,8 @@ class MemoryPlan:
     def _clear_border(self, op: Convolution) -> None:
         site, shape = self.locate(op.sources[0]), op.members[0].shape
         block, border = self._blocks[site.root], (site.offset, site.strides, op.sources[0].shape, shape.pads)
+        if block.fill != op.members[0].zero_point:
+            block.fill, block.cleared = op.members[0].zero_point, set()
         if border not in block.cleared:
             block.cleared.add(border)
             self.clearing.add(op)

@@ -1,6 +1,6 @@
 """Giving each convolution its schedule, and merging into it the neighbours that the schedule can take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from autotune.compiler.passes.patterns import Neighbours
@@ -51,6 +51,7 @@ def scheduled(graph: Graph, assignment: Assignment, target: Target) -> Scheduled
     for unit, config in assignment.items():
         members = tuple(layers[index] for index in unit)
         first, last = members[0], members[-1]
+        problem = SizedProblem.joining([member.problem for member in members])
         merged = Convolution(
             name=first.name,
             op_type=first.op_type,
@@ -59,7 +60,7 @@ def scheduled(graph: Graph, assignment: Assignment, target: Target) -> Scheduled
             target=last.target,
             members=members,
             config=config,
-            schedule=schedule(tuple(member.shape for member in members), config, target),
+            schedule=schedule(replace(problem, chain=tuple(member.shape for member in members)), config, target),
             unit=unit,
         )
         replaced |= dict.fromkeys(members) | {last: merged}

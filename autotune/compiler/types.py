@@ -20,12 +20,28 @@ HALVES = FLOAT16.name, BFLOAT16.name
 _SMALL_INTEGERS = INT8.name, UINT8.name, INT16.name, UINT16.name
 _MOST_CHECKED_VALUES = 4096  # of a constant of wide integers
 _MOVING = {
-    *("Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "Pad", "Reshape", "Slice", "SpaceToDepth", "Split"),
+    *(
+        "Concat",
+        "DepthToSpace",
+        "Expand",
+        "Flatten",
+        "Gather",
+        "MaxPool",
+        "Pad",
+        "Reshape",
+        "Slice",
+        "SpaceToDepth",
+        "Split",
+    ),
     *("Squeeze", "Transpose", "Unsqueeze"),
 }
 # A half is rounded first, or it would differ from its own copy that has been through NumPy.
 _COMPARING = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
-_CONVERTING = "Cast", "CastLike"  # their rules see the types as they are
+# Their rules see the types as they are.
+_CONVERTING = {
+    *("Cast", "CastLike", "ConvInteger", "DequantizeLinear", "DynamicQuantizeLinear", "MatMulInteger"),
+    *("QLinearConv", "QLinearMatMul", "QuantizeLinear"),
+}
 
 
 def is_half(value: Value | None) -> bool:

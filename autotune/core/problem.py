@@ -15,7 +15,10 @@ TIE = 0.03  # a race never drops a candidate that is this close to the best (doc
 Activation = Literal["clamp", "transcendental"]
 # What a layer's result must keep. "local" is for one whose outputs must each be summed from their own window alone:
 # exact zeros and whole numbers then stay exact, and a NaN or a huge value reaches no other output.
-Numerics = Literal["any", "local"]
+# "long_sums" is for an int8 layer whose weights allow sums too large for the larger of Winograd's exact tiles.
+Numerics = Literal["any", "long_sums", "local"]
+# The size that an int8 layer's weights keep each of its sums below.
+SUM_LIMITS: Mapping[Numerics, int] = {"any": 2**25, "long_sums": 2**29, "local": 2**31}
 Params = Mapping[str, int | str]
 
 
@@ -53,7 +56,7 @@ class Problem:
 
     kind: str  # a key of `KINDS`
     attributes: tuple[tuple[int, ...], ...]  # of each layer in the chain
-    dtype: DType = FLOAT32  # of the values that it multiplies
+    dtype: DType = FLOAT32  # of its weights. With int8 its inputs are unsigned bytes
     residual: bool = False
     activation: Activation = "clamp"
     numerics: Numerics = "any"
@@ -81,12 +84,11 @@ class SizedProblem:
     def joining(cls, members: Sequence["SizedProblem"]) -> Self:
         """The problem of running these one after another, fused."""
         is_costly = any(member.activation == "transcendental" for member in members)
-        is_local = any(member.numerics == "local" for member in members)
         return cls(
             chain=tuple(shape for member in members for shape in member.chain),
             residual=members[-1].residual,
             activation="transcendental" if is_costly else "clamp",
-            numerics="local" if is_local else "any",
+            numerics=max((member.numerics for member in members), key=SUM_LIMITS.__getitem__),
             dtype=members[0].dtype,
         )
 
@@ -116,6 +118,13 @@ class SizedProblem:
     def as_stored(self) -> "SizedProblem":
         """What its rows are kept under. `numerics` narrows the candidates, but changes no candidate's time."""
         return replace(self, numerics="any")
+
+    @property
+    def typical(self) -> "SizedProblem":
+        """With each free size at an example. Only the compiler has problems with any."""
+        if not any(shape.is_free for shape in self.chain):
+            return self
+        return replace(self, chain=tuple(shape.typical for shape in self.chain))
 
     @property
     def shape(self) -> ProblemShape:

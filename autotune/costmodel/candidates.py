@@ -8,7 +8,7 @@ from autotune.core.problem import Config, SizedProblem
 from autotune.errors import AutotuneError
 from autotune.jit.target import Target
 from autotune.kernels.algorithm import Schedule, Work
-from autotune.kernels.registry import ALGORITHMS, problem_schedule
+from autotune.kernels.registry import ALGORITHMS, schedule
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Candidate:
     @classmethod
     def settle(cls, problem: SizedProblem, config: Config, target: Target) -> "Candidate | None":
         try:
-            return cls(problem, config, problem_schedule(problem, config, target))
+            return cls(problem, config, schedule(problem, config, target))
         except AutotuneError:
             return None
 

@@ -16,7 +16,7 @@ from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.model_file import shipped_model
 from autotune.costmodel.space import STAND_IN, Space
 from autotune.jit.target import Target
-from autotune.kernels.registry import ALGORITHMS, problem_refusal, useful_threads
+from autotune.kernels.registry import ALGORITHMS, refusal, useful_threads
 
 Algorithms = tuple[str, ...] | None  # those that a plan was held to, or None for all
 
@@ -51,14 +51,14 @@ def shortlist(problem: SizedProblem, threads: int, hardware: Hardware, algorithm
 def _scores(pool: CandidateSet) -> NDArray[np.float64]:
     """The cautious times, and infinity for a candidate that only a tuning may choose."""
     configs = (candidate.config for candidate in pool.candidates)
-    suits = [ALGORITHMS[each.algorithm].suits_untuned(pool.problem.shape, each.params) for each in configs]
+    suits = [ALGORITHMS[each.algorithm].suits_untuned(pool.problem, each.params) for each in configs]
     return np.where(suits, pool.cautious(), np.inf)
 
 
 def _contenders(problem: SizedProblem, algorithms: Algorithms) -> list[str]:
     """The algorithms to weigh. The stand-in takes a single layer that none of them can."""
     usual = [name for name, algorithm in ALGORITHMS.items() if algorithm.is_default_candidate]
-    able = [name for name in algorithms or usual if name in ALGORITHMS and not problem_refusal(name, problem)]
+    able = [name for name in algorithms or usual if name in ALGORITHMS and not refusal(name, problem)]
     return able or ([STAND_IN] if len(problem.chain) == 1 else [])
 
 

@@ -134,11 +134,7 @@ def _by_rule(sample: Sample) -> Column:
     """Winograd for 3×3 at stride 1 and otherwise direct, with its own blocking, then what is nearest to that."""
     shape = sample.problem.shape
     is_plain = (shape.kernel_height, shape.kernel_width, shape.stride_height, shape.stride_width) == (3, 3, 1, 1)
-    name = (
-        "winograd"
-        if is_plain and shape.in_channels >= 16 and not refusal("winograd", sample.problem.chain)
-        else "direct"
-    )
+    name = "winograd" if is_plain and shape.in_channels >= 16 and not refusal("winograd", sample.problem) else "direct"
     rule = own_config(sample.problem, name, sample.threads, sample.hardware.target)
     configs = (candidate.config for candidate in sample.candidates)
     return np.array([len(set(c.knobs) - set(rule.knobs)) + 100.0 * (c.algorithm != name) for c in configs])

@@ -14,7 +14,7 @@ from autotune.files.access import StrPath, describe
 from autotune.files.text import read_text
 from autotune.jit.target import ISAS, Target
 from autotune.kernels.conv.direct import Direct
-from autotune.kernels.registry import ALGORITHMS, algorithm_named, defaults, problem_refusal, schedule
+from autotune.kernels.registry import ALGORITHMS, algorithm_named, defaults, refusal, schedule
 from autotune.system import limits
 
 STAND_IN = Direct.name  # it takes every single layer
@@ -52,7 +52,7 @@ class Space:
         return cls(values, names, frozenset(overridden), thread_counts(threads), target)
 
     def algorithms_for(self, problem: SizedProblem) -> list[str]:
-        return [name for name in self.algorithms if not problem_refusal(name, problem)] or [self.stand_in]
+        return [name for name in self.algorithms if not refusal(name, problem)] or [self.stand_in]
 
     def takes_chain(self, problem: SizedProblem) -> bool:
         """Whether fusing these layers is among the choices. Layers can always run apart instead."""
@@ -60,12 +60,12 @@ class Space:
         for name in fusing:
             for config in self.configs(problem, name, self.thread_counts[-1]):
                 with contextlib.suppress(AutotuneError):
-                    return bool(schedule(problem.chain, config, self.target))
+                    return bool(schedule(problem, config, self.target))
         return False
 
     def knobs(self, problem: SizedProblem, name: str) -> KnobValues:
         """Only those that matter to this problem."""
-        return {knob: self.values[name][knob] for knob in defaults(name, problem.chain, 1, self.target)}
+        return {knob: self.values[name][knob] for knob in defaults(name, problem, 1, self.target)}
 
     def configs(self, problem: SizedProblem, name: str, threads: int) -> Iterator[Config]:
         """The algorithm's own default, unless a user's file has the say, then every combination. Some are not legal."""
@@ -82,7 +82,7 @@ def thread_counts(most: int) -> tuple[int, ...]:
 
 def own_config(problem: SizedProblem, name: str, threads: int, target: Target) -> Config:
     """By the algorithm's own rule of thumb."""
-    return Config.of(name, defaults(name, problem.chain, threads, target), threads)
+    return Config.of(name, defaults(name, problem, threads, target), threads)
 
 
 def _check_size(knobs: KnobValues, name: str, place: str) -> None:

@@ -17,7 +17,7 @@ from autotune.core.listing import listed
 from autotune.errors import AutotuneError, NewerFormatError, printable
 from autotune.files import byte_sources
 from autotune.files.access import StrPath, describe
-from autotune.graph import weights_reader, zoo
+from autotune.graph import contrib, weights_reader, zoo
 from autotune.graph.ports import Port
 from autotune.graph.shapes import Shape
 from autotune.graph.size_check import check_extent
@@ -40,16 +40,6 @@ _MOST_INPUTS_LISTED = 20
 _MOST_OP_TYPES_LISTED = 10
 _NODES_LISTED_PER_OP_TYPE = 2
 _ONNX_ERRORS = onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError
-QUANTISED = {
-    "QuantizeLinear",
-    "DequantizeLinear",
-    "DynamicQuantizeLinear",
-    "DequantizePacked",
-    "QLinearConv",
-    "QLinearMatMul",
-    "ConvInteger",
-    "MatMulInteger",
-}
 
 
 @dataclass(frozen=True)
@@ -159,6 +149,7 @@ def _read(proto: onnx.ModelProto, tensors: weights_reader.Tensors, label: str, n
     if proto.functions:
         proto = _inlined(proto, name)
     graph = proto.graph
+    contrib.expand(graph, opset, name)
     constants = {tensor.name: tensors.constant(tensor) for tensor in graph.initializer}
     stored = sum(math.prod(constant.shape) for constant in constants.values())
     with budget.loading(stored):
@@ -244,9 +235,7 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int, name: str) 
     causes: dict[str, dict[str, list[str]]] = {}  # the nodes' names, by cause and then by operator
     for node in _nested(nodes):
         op_type = printable(node.op_type)
-        if op_type in QUANTISED:
-            cause = "quantised operators are not supported, so export the float32 model"
-        elif node.domain not in _STANDARD:
+        if node.domain not in _STANDARD:
             cause = "custom domains are not supported, so export with standard operators"
             op_type = f"{printable(node.domain)}.{op_type}"
         elif not is_supported(op_type, opset):
@@ -261,6 +250,6 @@ def _refuse_unsupported(nodes: Sequence[onnx.NodeProto], opset: int, name: str) 
 
 
 def _summary(op_types: Mapping[str, Sequence[str]]) -> str:
-    """Nodes' names by operator, as in "'a', 'b' and 98 more (QuantizeLinear), 'c' (QLinearConv)"."""
+    """Nodes' names by operator, as in "'a', 'b' and 98 more (com.example.Wobble), 'c' (Scaler)"."""
     groups = (f"{listed(names, _NODES_LISTED_PER_OP_TYPE)} ({op_type})" for op_type, names in op_types.items())
     return listed(groups, _MOST_OP_TYPES_LISTED)

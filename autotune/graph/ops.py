@@ -9,15 +9,17 @@ from typing import Literal, NamedTuple
 
 import onnx
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array, Floats
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32, INT32, DType
 from autotune.core.extents import (
     Size,
 )
 from autotune.core.problem import Activation, FusedGroup, Numerics, SizedProblem
 from autotune.graph.shapes import Shape
 from autotune.graph.values import Constant, Ref, SizeArray, Slot
-from autotune.kernels.expression import Expr, X
+from autotune.kernels.expression import Expr, X, operand
+from autotune.kernels.layer import Epilogue, constants_pitch
 from autotune.kernels.layout import AnyTable
 from autotune.kernels.ops.recurrence import RecurrentCell
 from autotune.kernels.ops.reduction import ReductionKind
@@ -56,25 +58,47 @@ class Writer(Op):
 
 @dataclass(eq=False, kw_only=True)
 class Conv(Writer):
-    """The sources are the input and perhaps a residual. They and the target are (batch, height, width, channels)."""
+    """The sources are the input and perhaps a residual. They and the target are (batch, height, width, channels).
+
+    If its `dtype` is an integer, so are its weights, its input and its bias.
+    """
 
     shape: ConvShape
     weights: Constant | Slot
-    bias: Floats
+    bias: Array
     expr: Expr = X  # with the operands of an Epilogue
     constants: list[Floats] = field(default_factory=list)
     is_product: bool = False  # a matrix product, whose rows are the pixels. They may be different images
     numerics: Numerics = "any"
+    dtype: DType = FLOAT32
+    zero_point: int = 0  # what its input holds for a zero
+    has_wide_bias: bool = False  # as in an Epilogue
 
     @property
     def slots_read(self) -> tuple[Slot, ...]:
         return (self.weights,) if isinstance(self.weights, Slot) else ()
 
+    def drop_unused_constants(self) -> None:
+        used = sorted({int(node.value) for node in self.expr.nodes() if node.op == "operand" and node.value >= 2})
+        self.expr = self.expr.substitute({old: operand(new) for new, old in enumerate(used, 2)})
+        self.constants = [self.constants[old - 2] for old in used]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(
+            self.expr,
+            residual=self.sources[1].tensor.element if len(self.sources) > 1 else None,
+            constants_pitch=constants_pitch(self.shape.out_channels) if self.constants else 0,
+            target=self.target.tensor.element,
+            bias=FLOAT32 if self.dtype == FLOAT32 else INT32,
+            has_wide_bias=self.has_wide_bias,
+        )
+
     @property
     def problem(self) -> SizedProblem:
         activation: Activation = "transcendental" if self.expr.is_costly else "clamp"
         numerics: Numerics = "local" if self.is_product else self.numerics
-        return SizedProblem((self.shape.typical,), len(self.sources) > 1, activation, numerics)
+        return SizedProblem((self.shape.typical,), len(self.sources) > 1, activation, numerics, self.dtype)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -206,7 +230,7 @@ class NodeOutcome(NamedTuple):
     name: str
     op_type: str
     way: Literal["constant", "sizes", "native", "view", "numpy", "bodies", "later"]
-    reason: str = ""  # why NumPy runs it, or why it waits for a later region
+    reason: str = ""  # why NumPy runs it, why it waits for a later region, or why it does not multiply integers
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Constant:
     load: Callable[[], Array]
     origin: Hashable = None
     changes: int = 0  # that `load` makes, each a call deeper
+    quantised: QuantisedConstant | None = None  # what it was dequantised from
 
     @classmethod
     def of(cls, array: Array) -> Constant:
@@ -54,7 +55,16 @@ class Constant:
         return digest(self.load()) if self.origin is None else self.origin
 
     def derived(self, how: Hashable, shape: Shape, change: Callable[[Array], Array]) -> Constant:
-        return Constant(shape, self.dtype, lambda: change(self.load()), (self.key, how), self.changes + 1)
+        """After a `change` that only moves values. `how` names it."""
+        parts = self.quantised and QuantisedConstant(*(part.derived(how, shape, change) for part in self.quantised))
+        return Constant(shape, self.dtype, lambda: change(self.load()), (self.key, how), self.changes + 1, parts)
+
+
+class QuantisedConstant(NamedTuple):
+    """The two factors of a constant. Both have its shape."""
+
+    integers: Constant  # less their zero point
+    scales: Constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +153,7 @@ class Ref:
 
     @property
     def is_float32(self) -> bool:
-        """Only a Map reads or writes any other type."""
+        """Rules see no other type, save the int32 sums of ConvInteger and MatMulInteger."""
         return self.tensor.element == FLOAT32
 
     @property
@@ -170,6 +180,10 @@ class Ref:
         """Whether it lies as a new NumPy array would."""
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(extent == 1 or stride == dense for extent, stride, dense in axes)
+
+    def within(self, twin: Tensor) -> Ref:
+        """The same elements of another tensor of the same shape."""
+        return Ref(twin, self.shape, self.strides, self.offset)
 
     def moves_along(self, *axes: int) -> bool:
         return any(self.strides[axis] != 0 for axis in axes)

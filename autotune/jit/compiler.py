@@ -48,7 +48,9 @@ def target_machine(target: Target) -> Any:
     # A processor's name implies features, which a hypervisor or AUTOTUNE_ISA may have taken away. So on
     # x86 the name only tunes, as a function attribute. On Arm that concerns SVE alone.
     cpu, features = ("x86-64", []) if target.is_x86 else (target.cpu, ["-sve"])
-    features += [f"+{feature}" for feature in target.features]
+    features += [f"+{feature}" for feature in target.instructions]
+    if target.is_x86 and target.dot_products:  # or LLVM splits `vpdpwssd` in two, to shorten a chain that tiles hide
+        features.append("+fast-dpwssd")
     # On x86, LLVM maps an object's code and its constants separately, so they can land more than 2 GB apart: only
     # full 64-bit addresses reach that far. On Arm, llvmlite's memory manager keeps each object in one piece.
     relocation, code_model = ("static", "large") if target.is_x86 else ("pic", "small")

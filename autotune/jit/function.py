@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.core.dtypes import FLOAT32, INT64, DType
+from autotune.core.dtypes import FLOAT32, INT64, UINT8, DType
 from autotune.core.extents import FREE_MARK, Extent, free_sizes_in, replaced
 from autotune.jit.llvm_lock import sheltered
 from autotune.jit.target import Target
@@ -155,6 +155,13 @@ class Function:
             return self.value(call)
         self.line(call)
         return ""
+
+    def constant_bytes(self, data: bytes) -> Pointer:
+        """The address of a table that is part of the code."""
+        name = f"@table_{hashlib.sha256(data).hexdigest()[:16]}"
+        items = ", ".join(f"i8 {byte}" for byte in data)
+        self._declarations[name] = f"{name} = private constant [{len(data)} x i8] [{items}], align 64"
+        return Pointer(self, name, UINT8)
 
     def call(self, routine: Routine, *arguments: Pointer | Index) -> None:
         typed = _typed(arguments)

@@ -2,12 +2,13 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
 from autotune.errors import AutotuneError
 from autotune.jit.llvm_lock import sheltered
+from autotune.system import native
 
 # Floats in a vector, and vector registers.
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "generic": (4, 16)}
@@ -19,6 +20,9 @@ _GENERIC = ("sse2", "sse3", "ssse3", "sse4.1", "sse4.2")
 _AVX2 = (*_GENERIC, "avx", "avx2", "fma", "bmi", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512dq", "avx512bw")
 _X86 = {"avx512": _AVX512, "avx2": _AVX2, "generic": _GENERIC}
+# The feature that adds dot products of bytes to each instruction set. It is no part of a machine's identity, which
+# plans and rows were recorded under without it.
+DOT_PRODUCTS = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,13 @@ class Target:
     cpu: str  # chooses how instructions are scheduled, never which ones are allowed
     isa: str
     features: tuple[str, ...]
+    dot_products: str = ""  # one of `DOT_PRODUCTS`, if kernels are laid out for that
+    is_plain: bool = False  # whether plain IR stands in for the integer instructions, so that any CPU can test them
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        """All the features that code may use."""
+        return (*self.features, self.dot_products) if self.dot_products and not self.is_plain else self.features
 
     @property
     def lanes(self) -> int:
@@ -47,7 +58,7 @@ class Target:
 def named_target(isa: str) -> Target:
     """A typical Linux machine with `isa`, for checking generated code that this one may be unable to run."""
     if isa == "neon":
-        return Target("aarch64-unknown-linux-gnu", "neoverse-n1", isa, ("neon",))
+        return Target("aarch64-unknown-linux-gnu", "neoverse-n1", isa, ("neon",), DOT_PRODUCTS[isa])
     cpu = {"avx512": "skylake-avx512", "avx2": "haswell", "generic": "nehalem"}[isa]
     return Target("x86_64-unknown-linux-gnu", cpu, isa, _X86[isa])
 
@@ -66,12 +77,14 @@ def _host_target(limit: str) -> Target:
         options = [Target(triple, cpu, isa, needs) for isa, needs in _X86.items() if present.issuperset(needs)]
         options.append(Target(triple, cpu, "generic", ("sse2",)))
     elif triple.startswith(("aarch64", "arm64")):
+        present = {DOT_PRODUCTS["neon"]} if native.has_arm_dot_products() else set()
         options = [Target(triple, cpu, "neon", ("neon",))]
     else:
         raise AutotuneError(f"this processor ({triple}) is not supported: x86-64 and AArch64 are")
     for target in options:
         if limit in ("", target.isa):
-            return target
+            wanted = DOT_PRODUCTS.get(target.isa)
+            return replace(target, dot_products=wanted) if wanted in present else target
     names = ", ".join(dict.fromkeys(target.isa for target in options))
     raise AutotuneError(f"AUTOTUNE_ISA is {limit!r}, but this processor runs only {names}")
 

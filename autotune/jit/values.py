@@ -38,13 +38,15 @@ def llvm_type(element: DType) -> str:
 
 def literal(value: float, element: DType) -> str:
     if element.kind != "float":
+        if value != int(value):
+            raise ValueError(f"{value} is no {element}")
         return str(int(value))
     with np.errstate(over="ignore"):
         rounded = float(element.numpy.type(value))
     return "0x" + struct.pack(">d", rounded).hex().upper()
 
 
-def _intrinsic_suffix(lanes: int, element: DType) -> str:
+def intrinsic_suffix(lanes: int, element: DType) -> str:
     return f"v{lanes}{'f' if element.kind == 'float' else 'i'}{8 * element.bytes}"
 
 
@@ -148,6 +150,13 @@ class Pointer:
         address = self.fn.value(f"getelementptr {llvm_type(self.element)}, ptr {self.name}, i64 {operand(count)}")
         return Pointer(self.fn, address, self.element)
 
+    def unless(self, condition: Condition | bool, other: Pointer) -> Pointer:
+        """This address where `condition` fails, and the other one where it holds."""
+        if isinstance(condition, bool):
+            return other.to(self.element) if condition else self
+        address = self.fn.value(f"select i1 {condition.name}, ptr {other.name}, ptr {self.name}")
+        return Pointer(self.fn, address, self.element)
+
     def to(self, element: DType) -> Pointer:
         """The same address, holding another type."""
         return Pointer(self.fn, self.name, element)
@@ -162,8 +171,8 @@ class Pointer:
         kind = f"<{lanes} x {llvm_type(element)}>"
         if used is None or used == lanes:
             return Vector(fn, fn.value(f"load {kind}, ptr {self.name}, align {element.bytes}"), lanes, element)
-        if fn.target.is_x86 and fn.target.isa != "generic":
-            name = f"llvm.masked.load.{_intrinsic_suffix(lanes, element)}.p0"
+        if fn.target.isa == "avx512" or (fn.target.isa == "avx2" and element.bytes >= INT32.bytes):
+            name = f"llvm.masked.load.{intrinsic_suffix(lanes, element)}.p0"
             arguments = ("ptr", self._aligned), _mask(lanes, used), (kind, "zeroinitializer")
             return Vector(fn, fn.external(name, kind, *arguments), lanes, element)
         return self.load(used).shuffle([*range(used), *[used] * (lanes - used)], fn.splat(0, used, element))
@@ -175,7 +184,7 @@ class Pointer:
         if used is None or used == value.lanes:
             self.fn.line(f"store {value.kind} {value.name}, ptr {self.name}, align {self.element.bytes}")
         elif self.fn.target.isa == "avx512":
-            name = f"llvm.masked.store.{_intrinsic_suffix(value.lanes, self.element)}.p0"
+            name = f"llvm.masked.store.{intrinsic_suffix(value.lanes, self.element)}.p0"
             self.fn.external(name, "void", (value.kind, value.name), ("ptr", self._aligned), _mask(value.lanes, used))
         else:  # AVX2's masked store is microcoded on AMD
             self.store(value.shuffle(range(used)))
@@ -267,7 +276,7 @@ class Vector:
 
     def _intrinsic(self, name: str, *others: Vector | float) -> Vector:
         arguments = [(self.kind, self._spread(value)) for value in (self, *others)]
-        result = self.fn.external(f"llvm.{name}.{_intrinsic_suffix(self.lanes, self.element)}", self.kind, *arguments)
+        result = self.fn.external(f"llvm.{name}.{intrinsic_suffix(self.lanes, self.element)}", self.kind, *arguments)
         return Vector(self.fn, result, self.lanes, self.element)
 
     def __add__(self, other: Vector | float) -> Vector:
@@ -333,7 +342,9 @@ class Vector:
         old = self.element
         if llvm_type(old) == llvm_type(element):
             return Vector(self.fn, self.name, self.lanes, element)
-        if self._is_float:
+        if self._is_float and element.kind == "float":
+            instruction = "fpext" if element.bytes > old.bytes else "fptrunc"
+        elif self._is_float:
             instruction = "fptosi"
         elif element.kind == "float":
             instruction = "sitofp" if old.kind == "signed" else "uitofp"
@@ -341,15 +352,15 @@ class Vector:
             instruction = "trunc"
         else:
             instruction = "sext" if old.kind == "signed" else "zext"
-        return self._cast(instruction, element)
+        return self._cast(instruction, element, self.lanes)
 
     def reinterpreted(self, element: DType) -> Vector:
-        """The same bits as another type of the same size."""
-        return self._cast("bitcast", element)
+        """The same bits as another type, and so perhaps as more lanes or fewer."""
+        return self._cast("bitcast", element, self.lanes * self.element.bytes // element.bytes)
 
-    def _cast(self, instruction: str, element: DType) -> Vector:
-        name = self.fn.value(f"{instruction} {self.kind} {self.name} to <{self.lanes} x {llvm_type(element)}>")
-        return Vector(self.fn, name, self.lanes, element)
+    def _cast(self, instruction: str, element: DType, lanes: int) -> Vector:
+        name = self.fn.value(f"{instruction} {self.kind} {self.name} to <{lanes} x {llvm_type(element)}>")
+        return Vector(self.fn, name, lanes, element)
 
     def as_index(self) -> Int:
         """The first lane, which must be finite, without its fraction."""
@@ -383,7 +394,7 @@ class Vector:
         return result
 
     def bits(self, op: str, other: int | str) -> Vector:
-        """An integer operation (`and`, `or`, `add`, `shl`, `lshr`) on each lane's bit pattern."""
+        """An integer operation (`and`, `or`, `xor`, `add`, `shl`, `lshr`, `ashr`) on each lane's bit pattern."""
         lane = f"i{8 * self.element.bytes}"
         kind = f"<{self.lanes} x {lane}>"
         pattern = self.fn.value(f"bitcast {self.kind} {self.name} to {kind}")
@@ -397,3 +408,15 @@ class Vector:
         mask = f"<{len(lanes)} x i32> <" + ", ".join(f"i32 {operator.index(lane)}" for lane in lanes) + ">"
         sources = f"{self.kind} {self.name}, {self.kind} {other.name if other else 'poison'}"
         return Vector(self.fn, self.fn.value(f"shufflevector {sources}, {mask}"), len(lanes), self.element)
+
+    def parts(self, lanes: int) -> list[Vector]:
+        """Cut into vectors of `lanes`."""
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
+
+def joined(vectors: Sequence[Vector]) -> Vector:
+    """Equal vectors end to end, with the first repeated up to a power of two. LLVM splits what no register holds."""
+    while len(vectors) > 1:
+        seconds = [*vectors[1::2], vectors[0]]
+        vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in zip(vectors[::2], seconds, strict=False)]
+    return vectors[0]

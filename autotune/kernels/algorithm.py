@@ -4,22 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from autotune.core.arrays import Floats
-from autotune.core.conv_shape import ConvShape
+from autotune.core.arrays import Array
 from autotune.core.dtypes import FLOAT32, DType
-from autotune.core.problem import Chain, Params
+from autotune.core.problem import Params, SizedProblem
 from autotune.jit.target import Target
 from autotune.kernels.knobs import Knob
 from autotune.kernels.layer import Layer
 from autotune.kernels.layout import Step
 
-MAX_SCRATCH_FLOATS = 2**26
+MAX_SCRATCH_BYTES = 2**28
 
 
 class Work(NamedTuple):
     """An algorithm's own count of what it does, for the cost model. Instructions count whole vectors."""
 
-    fmas: int = 0
+    fmas: int = 0  # for integers, as many as would take the same time
     fma_slots: int = 0  # the FMAs, plus the slots lost to tiles too small to hide their latency
     loads: int = 0  # in the inner loop
     stores: int = 0
@@ -47,7 +46,9 @@ class Work(NamedTuple):
 class Packing(ABC):
     """A layout of weights. Subclasses are frozen dataclasses: equal ones give equal bytes, which schedules share."""
 
-    element: DType = FLOAT32
+    @property
+    def element(self) -> DType:
+        return FLOAT32
 
     @property
     @abstractmethod
@@ -59,7 +60,7 @@ class Packing(ABC):
         return self.count * self.element.bytes
 
     @abstractmethod
-    def pack(self, weights: Floats, packed: Floats) -> None:
+    def pack(self, weights: Array, packed: Array) -> None:
         """Fill all of the flat array `packed` from weights in ONNX's order."""
 
 
@@ -97,33 +98,26 @@ class Algorithm(ABC):
     knobs: Mapping[str, Knob]
     is_local: bool = True  # whether each output is summed from its own window alone
     is_default_candidate: bool = True  # whether it wins often enough to be weighed for a layer that no plan covers
-    fuses_chains: bool = False  # if so, it has `chain_defaults` and `chain_schedule`
+    fuses_chains: bool = False  # whether it takes a depthwise convolution together with its neighbours
 
-    def refusal(self, shape: ConvShape) -> str | None:
-        """Why the algorithm cannot take this shape, if it cannot."""
+    def refusal(self, problem: SizedProblem) -> str | None:
+        """Why the algorithm cannot take this layer, if it cannot."""
         return None
 
     @abstractmethod
-    def defaults(self, shape: ConvShape, threads: int, target: Target) -> dict[str, int | str]:
-        """Sound, legal values for exactly the knobs that matter to this shape."""
+    def defaults(self, problem: SizedProblem, threads: int, target: Target) -> dict[str, int | str]:
+        """Sound, legal values for exactly the knobs that matter to this problem."""
 
     @abstractmethod
-    def schedule(self, shape: ConvShape, params: Params, threads: int, target: Target) -> Schedule | None:
+    def schedule(self, problem: SizedProblem, params: Params, threads: int, target: Target) -> Schedule | None:
         """None if the values, each valid alone, do not go together. Sizes beyond the shape's are cut down.
 
         Only here may the shape's sizes be free. `refusal` and `defaults` see a typical size.
         """
 
-    def suits_untuned(self, shape: ConvShape, params: Params) -> bool:
+    def suits_untuned(self, problem: SizedProblem, params: Params) -> bool:
         """Whether these values are precise enough to use without a tuning, which would check the network's outputs."""
         return True
-
-    def chain_defaults(self, chain: Chain, target: Target) -> dict[str, int | str]:
-        """`defaults` for a depthwise convolution and its neighbours."""
-        raise NotImplementedError
-
-    def chain_schedule(self, chain: Chain, params: Params, threads: int, target: Target) -> Schedule | None:
-        raise NotImplementedError
 
     def fault(self, knob: str, value: object) -> str | None:
         if knob not in self.knobs:

@@ -5,7 +5,8 @@ The 16-bit floats are converted by their bits, since LLVM would call a library o
 
 import math
 
-from autotune.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType
+from autotune.core.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT16, INT32, UINT8, DType
+from autotune.jit import integers
 from autotune.jit.values import Vector
 
 _EXPONENT_MASK = 0x7F800000
@@ -30,12 +31,32 @@ def widened(value: Vector) -> Vector:
 def narrowed(value: Vector, element: DType) -> Vector:
     """From float32. For an integer type, the value must be a whole number in its range, and in int32's."""
     if element == FLOAT16:
-        integers = _float16_bits(rounded_to_float16(value))
+        bits = _float16_bits(rounded_to_float16(value))
     elif element == BFLOAT16:
-        integers = rounded_to_bfloat16(value).reinterpreted(INT32).bits("lshr", 16)
+        bits = rounded_to_bfloat16(value).reinterpreted(INT32).bits("lshr", 16)
     else:
-        integers = value.converted(INT32)
-    return integers.converted(element)
+        bits = value.converted(INT32)
+    return bits.converted(element)
+
+
+def whole(x: Vector, low: Vector, high: Vector) -> Vector:
+    """The nearest whole number from `low` to `high`, with ties to even. A NaN gives `low`."""
+    return integers.nearest(_clamped(x, low, high))
+
+
+def to_words(x: Vector, low: Vector, high: Vector) -> Vector:
+    """`whole`, in int16."""
+    return integers.saturated(integers.nearest_integers(_clamped(x, low, high)), INT16)
+
+
+def to_bytes(x: Vector, low: Vector, high: Vector, zero: Vector) -> Vector:
+    """`whole` plus `zero`, in uint8, whose range the bounds must span. On x86, narrowing takes care of the low one."""
+    bounded = x.at_most(high) if x.fn.target.is_x86 else _clamped(x, low, high)
+    return integers.saturated(integers.nearest_integers(bounded) + zero.converted(INT32), UINT8)
+
+
+def _clamped(x: Vector, low: Vector, high: Vector) -> Vector:
+    return x.if_above(low, x, low).at_most(high)
 
 
 def rounded_to_float16(x: Vector) -> Vector:

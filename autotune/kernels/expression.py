@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from autotune.core.dtypes import FLOAT32, INT32
+from autotune.core.dtypes import FLOAT32, INT16, INT32, UINT8, DType
 from autotune.core.extents import Extent
+from autotune.jit import integers
 from autotune.jit.function import Function
 from autotune.jit.values import Vector
 from autotune.kernels import conversions, transcendental
 
+LARGEST_BYTE = 255
 _MANTISSA_MASK = 0x7FFFFF
 
 
@@ -27,6 +29,7 @@ _CHEAP: dict[str, Callable[..., Vector]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
+    "scale": operator.mul,  # never fused with a sum, so that CPUs with and without FMA give the same bits
     "neg": operator.neg,
     "abs": abs,
     "max": Vector.largest,
@@ -40,6 +43,8 @@ _CHEAP: dict[str, Callable[..., Vector]] = {
     "less_equal": functools.partial(_compared, Vector.if_at_most),
     "is_nan": lambda x: x.if_equal(x, 0.0, 1.0),
     "select": lambda condition, yes, no: condition.if_above(0.0, yes, no),
+    "whole": conversions.whole,
+    "quantise": lambda x, low, high, zero: conversions.whole(x, low, high) + zero,
 }
 _COSTLY: dict[str, Callable[..., Vector]] = {
     "div": operator.truediv,
@@ -59,11 +64,15 @@ _OPERATIONS = _CHEAP | _COSTLY
 
 @dataclass(frozen=True)
 class Expr:
-    """An operation on `args`, or a leaf: a `constant`, a free `size`, or the `operand` whose number is `value`."""
+    """An operation on `args`, or a leaf: a `constant`, a free `size`, or the `operand` whose number is `value`.
+
+    Every value is a float. A `lookup` gives the entry of its `table` for a whole number from 0 to 255.
+    """
 
     op: str
     args: tuple[Expr, ...] = ()
     value: float = 0
+    table: bytes = b""
     is_negative: bool = field(init=False, repr=False)  # or else 0 and -0 would be equal constants
 
     def __post_init__(self) -> None:
@@ -88,13 +97,23 @@ class Expr:
         result = self if low is None else self.apply("at_least", low)
         return result if high is None else result.apply("at_most", high)
 
+    def quantised(self, zero: Expr | float) -> Expr:
+        """Rounded, moved by a zero point, and clamped to the range of a byte."""
+        if isinstance(zero, Expr) and zero.op != "constant":
+            return self.apply("quantise", zero.apply("neg"), constant(LARGEST_BYTE) - zero, zero)
+        point = int(zero.value if isinstance(zero, Expr) else zero)
+        return self.apply("quantise", -point, LARGEST_BYTE - point, point)
+
+    def with_args(self, args: Iterable[Expr]) -> Expr:
+        return Expr(self.op, tuple(args), self.value, self.table)
+
     @property
     def size(self) -> int:
         return 1 + sum(arg.size for arg in self.args)
 
     @property
     def is_costly(self) -> bool:
-        return self.op in _COSTLY or any(arg.is_costly for arg in self.args)
+        return self.op in _COSTLY or self.op == "lookup" or any(arg.is_costly for arg in self.args)
 
     def nodes(self) -> Iterator[Expr]:
         yield self
@@ -102,29 +121,59 @@ class Expr:
             yield from arg.nodes()
 
     def replace(self, parts: Mapping[Expr, Expr]) -> Expr:
-        return parts.get(self) or Expr(self.op, tuple(arg.replace(parts) for arg in self.args), self.value)
+        return parts.get(self) or self.with_args(arg.replace(parts) for arg in self.args)
 
     def substitute(self, operands: Mapping[int, Expr]) -> Expr:
         return self.replace({operand(number): value for number, value in operands.items()})
 
-    def emit(self, fn: Function, load: Callable[[int], Vector], lanes: int | None = None) -> Vector:
-        """The value, given a way to `load` each operand. Equal subexpressions are computed once."""
-        known: dict[Expr, Vector] = {}
+    def emit(
+        self, fn: Function, load: Callable[[int], Vector], lanes: int | None = None, element: DType | None = None
+    ) -> Vector:
+        """The value, as it is stored in `element`, given a way to `load` each operand as that is stored."""
+        return _Emitter(fn, load, lanes).stored(self, element or fn.element)
 
-        def visit(node: Expr) -> Vector:
-            if node.op in ("constant", "size"):
-                return fn.splat(node.value, lanes)
-            if node not in known:
-                if node.op == "operand":
-                    known[node] = load(int(node.value))
-                elif node.op == "add" and node.args[0].op == "mul":
-                    a, b = map(visit, node.args[0].args)
-                    known[node] = a.times_plus(b, visit(node.args[1]))
-                else:
-                    known[node] = _OPERATIONS[node.op](*map(visit, node.args))
-            return known[node]
 
-        return visit(self)
+class _Emitter:
+    """Writes one expression. Equal subexpressions are computed once."""
+
+    def __init__(self, fn: Function, load: Callable[[int], Vector], lanes: int | None) -> None:
+        self._fn = fn
+        self._load = functools.cache(load)
+        self._lanes = lanes
+        self._known: dict[Expr, Vector] = {}
+
+    def stored(self, node: Expr, element: DType) -> Vector:
+        """Integers that are loaded, looked up or rounded reach an integer type without a detour through floats."""
+        if node.op == "operand" and (value := self._load(int(node.value))).element == element:
+            return value
+        if node.op == "lookup" and element == UINT8:
+            return integers.looked_up(self.stored(node.args[0], UINT8), node.table)
+        if node.op == "quantise" and element == UINT8:
+            return conversions.to_bytes(*map(self.value, node.args))
+        if node.op == "whole" and element == INT16:
+            return conversions.to_words(*map(self.value, node.args))
+        value = self.value(node)
+        return value if value.element == element else conversions.narrowed(value, element)
+
+    def value(self, node: Expr) -> Vector:
+        if node.op in ("constant", "size"):
+            return self._fn.splat(node.value, self._lanes)
+        if node not in self._known:
+            self._known[node] = self._computed(node)
+        return self._known[node]
+
+    def _computed(self, node: Expr) -> Vector:
+        if node.op == "operand":
+            value = self._load(int(node.value))
+            return value if value.element == self._fn.element else conversions.widened(value)
+        if node.op == "lookup":
+            return conversions.widened(self.stored(node, UINT8))
+        if node.op == "add" and node.args[0].op == "mul":
+            a, b = map(self.value, node.args[0].args)
+            return a.times_plus(b, self.value(node.args[1]))
+        if node.op == "quantise" and node.args[-1] == constant(0):
+            return conversions.whole(*map(self.value, node.args[:-1]))
+        return _OPERATIONS[node.op](*map(self.value, node.args))
 
 
 def operand(number: int) -> Expr:

@@ -1,38 +1,94 @@
 """A convolution as a kernel sees it: its shape, the pitches of its tensors, and what happens before the store."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array, Floats
 from autotune.core.conv_shape import ConvShape
-from autotune.core.dtypes import INT32
+from autotune.core.dtypes import FLOAT32, FLOAT64, INT32, DType
 from autotune.jit.function import Function
-from autotune.jit.values import Pointer, Vector
+from autotune.jit.values import Condition, Pointer, Vector, joined
 from autotune.kernels.expression import Expr, X
 from autotune.kernels.layout import LINE, Table, View, round_up
 from autotune.kernels.offsets import PIXEL_COLUMNS, ItemTable, Offsets, TiledAxis
 
 
+class Output(NamedTuple):
+    """One vector of sums, with the addresses of its first channel."""
+
+    total: Vector
+    target: Pointer
+    residual: Pointer
+    constants: Pointer
+    used: int  # lanes
+    is_wanted: Condition | bool = True  # if not, its target and its residual may not exist
+    adjoins: bool = False  # whether it lies straight after the one before, and is wanted with it
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """`expr` reads the sum with its bias as operand 0, the residual as 1, and per-channel constants from 2 on."""
+    """`expr` reads the sum with its bias as operand 0, the residual as 1, and per-channel constants from 2 on.
+
+    An integer layer's bias is an int32, and operand 0 is the exact sum, rounded once. If that sum might not fit, the
+    layer `has_wide_bias`: its sums start from a small part of the bias, and the rest is operand 2.
+    """
 
     expr: Expr = X
-    residual: bool = False
+    residual: DType | None = None  # its type, if there is one
     constants_pitch: int = 0  # 0 when there is only the bias, so that more layers share a tile
+    target: DType = FLOAT32
+    bias: DType = FLOAT32
+    has_wide_bias: bool = False
 
-    def emit(self, fn: Function, total: Vector, residual: Pointer, constants: Pointer, used: int) -> Vector:
+    def start(self, constants: Pointer, element: DType) -> Vector:
+        """What a vector of sums starts from."""
+        return constants.to(self.bias).load(constants.fn.lanes).converted(element)
+
+    def store(self, fn: Function, outputs: Iterable[Output]) -> None:
+        """Finish and store them. Narrow results go in bundles that fill a register, which is how they pack best."""
+        pending = iter(outputs)
+        while bundle := list(itertools.islice(pending, FLOAT32.bytes // self.target.bytes)):
+            if len(bundle) == 1:
+                [output] = bundle
+                with fn.when(output.is_wanted):
+                    output.target.store(self._finished(fn, [output._replace(is_wanted=True)]), output.used)
+            else:
+                self._store_bundle(fn, bundle)
+
+    def _store_bundle(self, fn: Function, bundle: Sequence[Output]) -> None:
+        results = self._finished(fn, bundle)
+        starts = [place for place, output in enumerate(bundle) if not (place and output.adjoins)]
+        for first, stop in itertools.pairwise([*starts, len(bundle)]):
+            used = sum(output.used for output in bundle[first:stop])
+            with fn.when(bundle[first].is_wanted):
+                bundle[first].target.store(results.shuffle(range(first * fn.lanes, stop * fn.lanes)), used)
+
+    def _finished(self, fn: Function, bundle: Sequence[Output]) -> Vector:
         def load(number: int) -> Vector:
-            if number == 0:
-                return total
-            if number == 1:
-                return residual.load(total.lanes, used)
-            return (constants + (number - 1) * self.constants_pitch).load(total.lanes)
+            return joined([self._operand(number, output) for output in bundle])
 
-        return self.expr.emit(fn, load, total.lanes)
+        return self.expr.emit(fn, load, fn.lanes << (len(bundle) - 1).bit_length(), self.target)
+
+    def _operand(self, number: int, output: Output) -> Vector:
+        lanes = output.total.lanes
+        if number == 0 and self.has_wide_bias:
+            return (output.total.converted(FLOAT64) + self._operand(2, output).converted(FLOAT64)).converted(FLOAT32)
+        if number == 0:
+            return output.total
+        if number == 1:
+            return (
+                output.constants.to(output.residual.element)
+                .unless(output.is_wanted, output.residual)
+                .load(lanes, output.used)
+            )
+        return (output.constants + (number - 1) * self.constants_pitch).load(lanes)
+
+    def typed(self, target: Pointer, residual: Pointer) -> tuple[Pointer, Pointer]:
+        return target.to(self.target), residual.to(self.residual or FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -52,11 +108,21 @@ def constants_pitch(channels: int) -> int:
     return round_up(channels, LINE) + LINE
 
 
-def pack_constants(rows: Sequence[Floats]) -> Floats:
-    """The bias, then the epilogue's constants."""
+def pack_constants(rows: Sequence[Array]) -> Floats:
+    """The bias, then the epilogue's constants. Each row is of float32 or int32, and keeps its bits."""
     packed = np.zeros((len(rows), constants_pitch(len(rows[0]))), np.float32)
-    packed[:, : len(rows[0])] = rows
+    for row, values in zip(packed, rows, strict=True):
+        row.view(np.int32 if values.dtype.kind == "i" else np.float32)[: len(values)] = values
     return packed
+
+
+class Storage(NamedTuple):
+    """The types of a convolution's operands."""
+
+    source: DType = FLOAT32
+    target: DType = FLOAT32
+    residual: DType = FLOAT32
+    weights: DType = FLOAT32
 
 
 class Operands(NamedTuple):
@@ -72,10 +138,11 @@ class Operands(NamedTuple):
     table: Pointer
 
     @classmethod
-    def read(cls, arguments: Pointer, convolution: int = 0) -> Self:
+    def read(cls, arguments: Pointer, storage: Storage, convolution: int = 0) -> Self:
         """A chain's step has all but the table for each convolution in turn."""
-        *tensors, table = arguments.words(convolution * (len(cls._fields) - 1)).pointers(len(cls._fields))
-        return cls._make([*tensors, table.to(INT32)])
+        *pointers, table = arguments.words(convolution * (len(cls._fields) - 1)).pointers(len(cls._fields))
+        typed = (pointer.to(element) for pointer, element in zip(pointers, storage, strict=False))
+        return cls._make([*typed, *pointers[len(storage) :], table.to(INT32)])
 
 
 @dataclass(frozen=True)
@@ -87,6 +154,11 @@ class Layer:
     epilogue: Epilogue = Epilogue()
     prologue: Prologue | None = None
     pooled: bool = False  # the target holds the maximum of each 2×2 block of outputs
+    source_type: DType = FLOAT32
+    zero_point: int = 0  # what the source holds for a zero, and so what its border is filled with
+
+    def storage(self, weights: DType) -> Storage:
+        return Storage(self.source_type, self.epilogue.target, self.epilogue.residual or FLOAT32, weights)
 
     @property
     def corner(self) -> int:

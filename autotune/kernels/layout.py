@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.core.dtypes import FLOAT32
+from autotune.core.dtypes import FLOAT32, DType
 from autotune.core.extents import Size, free_sizes_in, is_fixed, minimum, replaced, typical
 from autotune.jit.function import Kernel
 from autotune.jit.values import Index
@@ -26,9 +26,13 @@ def round_up(total: int, size: int) -> int:
     return ceil_div(total, size) * size
 
 
-def staggered(floats: int) -> int:
+def per_line(element: DType) -> int:
+    return LINE_BYTES // element.bytes
+
+
+def staggered(count: int, element: DType = FLOAT32) -> int:
     """A pitch of an odd number of cache lines, so that rows at that pitch spread over all cache sets."""
-    return (ceil_div(floats, LINE) // 2 * 2 + 1) * LINE
+    return (ceil_div(count, per_line(element)) // 2 * 2 + 1) * per_line(element)
 
 
 class View(NamedTuple):

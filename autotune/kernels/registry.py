@@ -2,8 +2,9 @@
 
 import functools
 
+from autotune.core.dtypes import INT8
 from autotune.core.machine import Machine
-from autotune.core.problem import Chain, Config, Params, SizedProblem, chain_text, checked_threads
+from autotune.core.problem import Config, Params, SizedProblem, checked_threads
 from autotune.core.trial import Trial
 from autotune.errors import AutotuneError
 from autotune.jit.target import ISAS, Target
@@ -25,56 +26,48 @@ def algorithm_named(name: str) -> Algorithm:
     return ALGORITHMS[name]
 
 
-def refusal(name: str, shapes: Chain) -> str | None:
-    """Why the algorithm cannot take a convolution or a chain, if it cannot."""
-    if len(shapes) == 1:
-        return ALGORITHMS[name].refusal(shapes[0])
-    if not fused.roles(shapes):
+def refusal(name: str, problem: SizedProblem) -> str | None:
+    """Why the algorithm cannot take the problem's shapes and type, or cannot keep what its result must."""
+    algorithm = ALGORITHMS[name]
+    if problem.numerics == "local" and not algorithm.is_local:
+        if problem.dtype == INT8:
+            return "this layer is a product, or its sums may be too large to come back exactly"
+        return "this layer must keep its rows apart, or its zeros and signs exact"
+    if len(problem.chain) == 1:
+        return algorithm.refusal(problem)
+    if not fused.roles(problem.chain):
         return "these convolutions cannot be fused"
-    if ALGORITHMS[name].fuses_chains:
+    if algorithm.fuses_chains:
         return None
     return f"only {' or '.join(each.name for each in ALGORITHMS.values() if each.fuses_chains)} runs fused convolutions"
 
 
-def problem_refusal(name: str, problem: SizedProblem) -> str | None:
-    """Why the algorithm cannot take the problem's shapes, or cannot keep what its result must."""
-    if problem.numerics == "local" and not ALGORITHMS[name].is_local:
-        return "this layer must keep its rows apart, or its zeros and signs exact"
-    return refusal(name, problem.chain)
-
-
-def problem_schedule(problem: SizedProblem, config: Config, target: Target) -> Schedule:
-    if reason := problem_refusal(algorithm_named(config.algorithm).name, problem):
-        raise AutotuneError(f"{config.algorithm} cannot take {problem.shape_text}: {reason}")
-    return schedule(problem.chain, config, target)
+def mixes_windows(problem: SizedProblem, config: Config) -> bool:
+    """Whether an output may feel an input outside its window. In int8 none does, since every algorithm is exact."""
+    return not ALGORITHMS[config.algorithm].is_local and problem.dtype != INT8
 
 
 @functools.lru_cache(maxsize=256)
-def defaults(name: str, shapes: Chain, threads: int, target: Target) -> Params:
+def defaults(name: str, problem: SizedProblem, threads: int, target: Target) -> Params:
     """For exactly the knobs that matter. The algorithm must apply."""
-    if len(shapes) > 1:
-        return ALGORITHMS[name].chain_defaults(shapes, target)
-    return ALGORITHMS[name].defaults(shapes[0], threads, target)
+    return ALGORITHMS[name].defaults(problem, threads, target)
 
 
-def schedule(shapes: Chain, config: Config, target: Target) -> Schedule:
-    """Check `config` and settle it for `shapes`. Knobs that it leaves out take their defaults, at a typical size."""
+def schedule(problem: SizedProblem, config: Config, target: Target) -> Schedule:
+    """Check `config` and settle it for `problem`. Knobs that it leaves out take their defaults, at a typical size."""
     algorithm = algorithm_named(config.algorithm)
     checked_threads(config.threads)
     for knob, value in config.knobs:
         if fault := algorithm.fault(knob, value):
             raise AutotuneError(fault)
-    examples = tuple(shape.typical for shape in shapes)
-    if reason := refusal(algorithm.name, examples):
-        raise AutotuneError(f"{algorithm.name} cannot take {chain_text(examples)}: {reason}")
-    params = {**defaults(algorithm.name, examples, config.threads, target), **config.params}
-    if len(shapes) > 1:
-        settled = algorithm.chain_schedule(shapes, params, config.threads, target)
-    else:
-        settled = algorithm.schedule(shapes[0], params, config.threads, target)
+    example = problem.typical
+    if reason := refusal(algorithm.name, example):
+        raise AutotuneError(f"{algorithm.name} cannot take {example.shape_text}: {reason}")
+    params = {**defaults(algorithm.name, example, config.threads, target), **config.params}
+    settled = algorithm.schedule(problem, params, config.threads, target)
     if settled is None:
         raise AutotuneError(
-            f"{algorithm.name} with {config.params} is not legal for {chain_text(examples)} on {target.isa}"
+            f"{algorithm.name} with {config.params} is not legal for {example.shape_text} on {target.isa}"
         )
     return settled
 
@@ -89,7 +82,7 @@ def is_current(machine: Machine, trial: Trial) -> bool:
 def product_config(problem: SizedProblem, threads: int, target: Target) -> Config:
     """The default for a matrix product. It needs no cost model, so a model with many products opens quickly."""
     threads = useful_threads(problem, threads)
-    return Config.of(Direct.name, defaults(Direct.name, problem.chain, threads, target), threads)
+    return Config.of(Direct.name, defaults(Direct.name, problem, threads, target), threads)
 
 
 def useful_threads(problem: SizedProblem, threads: int) -> int:

@@ -6,9 +6,9 @@ Each is good to a few units in the last place, and each keeps a NaN.
 import math
 from collections.abc import Sequence
 
+from autotune.jit.integers import ROUNDER
 from autotune.jit.values import Vector
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 _LN2_HIGH, _LN2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first times a small whole number is exact
 
 
@@ -22,8 +22,8 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
 
 def _exp_parts(x: Vector, exponent_bias: int) -> tuple[Vector, Vector]:
     """e**r and 2**(n + exponent_bias - 127), where x = n ln 2 + r."""
-    shifted = x.times_plus(1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
+    shifted = x.times_plus(1 / math.log(2), ROUNDER)
+    whole = shifted - ROUNDER
     rest = whole.times_plus(-_LN2_LOW, whole.times_plus(-_LN2_HIGH, x))
     series = _polynomial(rest, [1 / math.factorial(power) for power in range(7)])
     return series, shifted.bits("add", exponent_bias).bits("shl", 23)

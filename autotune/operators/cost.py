@@ -21,6 +21,7 @@ _PRODUCTS = 32  # that BLAS does for one unit of work
 _BYTES = 12  # for each value: the result and a temporary or two
 _TABLE_ENTRY_VALUES = 4  # an entry of an index table takes the memory of this many values while it is made
 _TABLE_ENTRY_WORK = 16
+_MOST_PACKED = 8  # values in a byte
 
 
 class Demand(NamedTuple):
@@ -127,7 +128,7 @@ def _windowed(node: Node, x: Array, weights: Array | None = None, *_: Any) -> De
     if weights is None:
         tables = sum(out * (kernel + 32) for out, kernel in zip(w.out, w.kernel, strict=True)) + _count(w.out) // 8
         return Demand(padded, taps * (pixels * x.shape[1] + _STEP), tables)
-    patch_positions = w.out[1:] if node.op_type == "Conv" else w.out
+    patch_positions = w.out[1:] if node.op_type != "DeformConv" else w.out
     patches = _count((x.shape[1], taps, *patch_positions))
     work = pixels * (weights.size // _PRODUCTS + taps * x.shape[1]) + len(x) * _STEP
     return Demand(max(padded, patches, pixels * len(weights)), work)
@@ -247,9 +248,9 @@ _POOLS = "AveragePool", "LpPool", "MaxPool"
 _RULES: dict[str, Callable[..., Demand | int]] = {
     **dict.fromkeys(_BROADCASTING, _broadcast),
     **dict.fromkeys(_VIEWS, lambda n, *_: 0),
-    **dict.fromkeys((*_POOLS, "Conv", "DeformConv"), _windowed),
+    **dict.fromkeys((*_POOLS, "Conv", "ConvInteger", "DeformConv"), _windowed),
     **dict.fromkeys(("Cast", "CastLike"), _cast),
-    **dict.fromkeys(("Gemm", "MatMul"), _product),
+    **dict.fromkeys(("Gemm", "MatMul", "MatMulInteger"), _product),
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     **dict.fromkeys(("RandomNormal", "RandomUniform"), lambda n: _count(n["shape"])),
@@ -264,6 +265,7 @@ _RULES: dict[str, Callable[..., Demand | int]] = {
     "ConstantOfShape": lambda n, shape: _count(shape.flat),
     "ConvTranspose": _conv_transpose,
     "DFT": lambda n, x, length=None, *_: 4 * max(x.size, _stretched(x, length)),
+    "DequantizePacked": lambda n, x, *_: _MOST_PACKED * x.size,
     "Det": lambda n, x: Demand(x.size, x.size * x.shape[-1] // _PRODUCTS),
     "Einsum": _einsum,
     "Expand": lambda n, x, shape: _joint(x.shape, shape.ravel().tolist()),
@@ -278,6 +280,8 @@ _RULES: dict[str, Callable[..., Demand | int]] = {
     "NonZero": lambda n, x: x.size * x.ndim,
     "OneHot": lambda n, indices, depth, values: 2 * _count((*indices.shape, *depth.flat)),
     "Pad": _pad,
+    "QLinearConv": lambda n, x, scale, zero, weights, *_: _windowed(n, x, weights),
+    "QLinearMatMul": lambda n, a, scale, zero, b, *_: _product(n, a, b),
     "Range": lambda n, start, limit, delta: _count([(limit.item() - start.item()) / delta.item()]),
     "RegexFullMatch": _match,
     "RoiAlign": _roi_align,

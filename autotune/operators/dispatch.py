@@ -17,6 +17,7 @@ from autotune.operators.library import (
     elementwise,
     indexing,
     normalization,
+    quantisation,
     random,
     recurrent,
     reductions,
@@ -28,7 +29,7 @@ from autotune.operators.library import (
 )
 from autotune.operators.node import Node, NumpyFunction, Operator
 from autotune.operators.scopes import captured, subgraphs
-from autotune.operators.signatures import check_settings
+from autotune.operators.signatures import check_settings, schema_opset
 from autotune.system import limits
 
 _KERNELS: dict[str, NumpyFunction] = {
@@ -37,6 +38,7 @@ _KERNELS: dict[str, NumpyFunction] = {
     **elementwise.KERNELS,
     **indexing.KERNELS,
     **normalization.KERNELS,
+    **quantisation.KERNELS,
     **random.KERNELS,
     **recurrent.KERNELS,
     **reductions.KERNELS,
@@ -52,7 +54,7 @@ OWN = frozenset(_KERNELS) | frozenset(control.KERNELS)
 
 def is_supported(op_type: str, opset: int) -> bool:
     """Whether `prepare` takes this operator of the standard domain."""
-    if not 1 <= opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op_type, opset, ""):
+    if not 1 <= opset <= onnx.defs.onnx_opset_version() or not onnx.defs.has(op_type, schema_opset(op_type, opset), ""):
         return False
     return op_type in OWN or fallback.implements(op_type, opset)
 
@@ -126,7 +128,9 @@ def parse(node: onnx.NodeProto, opset: int) -> Node:
     if missing := [name for name, formal in formals.items() if formal.required and name not in given]:
         raise ValueError(f"its attribute {missing[0]} is required")
     check_settings(node, opset, given)
-    return Node(node.op_type, opset, _defaults(node.op_type, opset) | given, len(node.output))
+    return Node(
+        node.op_type, schema_opset(node.op_type, opset), _defaults(node.op_type, opset) | given, len(node.output)
+    )
 
 
 def evaluate(node: Node, *inputs: Any) -> Any:
@@ -146,7 +150,7 @@ def _kernel(node: onnx.NodeProto, parsed: Node, make_body: control.MakeBody | No
 
 @cache
 def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema:
-    return onnx.defs.get_schema(op_type, opset, "")
+    return onnx.defs.get_schema(op_type, schema_opset(op_type, opset), "")
 
 
 @cache

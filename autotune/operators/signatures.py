@@ -11,6 +11,8 @@ from onnx import helper
 from autotune.core.arrays import Array
 from autotune.system import limits
 
+# Each version of these only adds to the last. Operators of `com.microsoft` stand for their newer forms at any opset.
+_AT_ANY_OPSET = "QuantizeLinear", "DequantizeLinear", "CastLike"
 _FLAGS = dict.fromkeys(("ceil_mode", "center_point_box", "fmod", "keepdims", "layout", "storage_order"), (0, 1))
 _CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
     "DepthToSpace": {"mode": ("DCR", "CRD")},
@@ -21,6 +23,11 @@ _CHOICES: dict[str, dict[str, tuple[Any, ...]]] = {
     "TfIdfVectorizer": {"mode": ("TF", "IDF", "TFIDF")},
     **{name: {"direction": ("forward", "reverse", "bidirectional")} for name in ("GRU", "LSTM", "RNN")},
 }
+
+
+def schema_opset(op_type: str, opset: int) -> int:
+    """The opset whose definition of an operator applies in a model of this one."""
+    return onnx.defs.onnx_opset_version() if op_type in _AT_ANY_OPSET else opset
 
 
 def check_settings(node: onnx.NodeProto, opset: int, attributes: Mapping[str, Any]) -> None:
@@ -37,7 +44,7 @@ def check_settings(node: onnx.NodeProto, opset: int, attributes: Mapping[str, An
 @lru_cache(1024)
 def check_types(op_type: str, opset: int, dtypes: tuple[np.dtype[Any] | None, ...]) -> None:
     """`dtypes` are those of a node's inputs, with None for one that is absent, unknown or no tensor."""
-    formals = onnx.defs.get_schema(op_type, opset, "").inputs
+    formals = onnx.defs.get_schema(op_type, schema_opset(op_type, opset), "").inputs
     bound: dict[str, np.dtype[Any]] = {}
     for index, dtype in enumerate(dtypes if formals else ()):
         if dtype is None:

@@ -10,7 +10,7 @@ from autotune.costmodel.defaults import default_config
 from autotune.costmodel.space import own_config
 from autotune.errors import AutotuneError
 from autotune.jit.target import ISAS, Target, named_target
-from autotune.kernels.registry import algorithm_named, defaults, problem_refusal, schedule
+from autotune.kernels.registry import algorithm_named, defaults, refusal, schedule
 from autotune.plan.index import named
 from autotune.plan.lookup import places_of
 from autotune.plan.pins import pins_of
@@ -113,20 +113,20 @@ def _marked(plan: Plan, places: Sequence[int], is_pinned: bool) -> Plan:
 def _wished(entry: PlanLayer, wish: Wish, trials: Sequence[Trial], target: Target) -> Config:
     """The quickest trial's choice that agrees with the wish, or else the wish with defaults for what it leaves open."""
     algorithm = algorithm_named(wish.algorithm or entry.algorithm)
-    chain = entry.problem.chain
-    reason = problem_refusal(algorithm.name, entry.constrained_problem)
+    problem = entry.constrained_problem
+    reason = refusal(algorithm.name, problem)
     if reason:
         raise AutotuneError(f"{algorithm.name} cannot take layer {entry.name!r} ({entry.shape}): {reason}")
     for trial in trials:
         config = trial.config
         agrees = config.algorithm == algorithm.name and wish.params.items() <= config.params.items()
-        if agrees and wish.threads in (None, config.threads) and Candidate.settle(entry.problem, config, target):
+        if agrees and wish.threads in (None, config.threads) and Candidate.settle(problem, config, target):
             return config
     threads = wish.threads or entry.threads
     is_same = algorithm.name == entry.algorithm and entry.group is None
-    params = {**defaults(algorithm.name, chain, threads, target), **(entry.params if is_same else {}), **wish.params}
+    params = {**defaults(algorithm.name, problem, threads, target), **(entry.params if is_same else {}), **wish.params}
     config = Config.of(algorithm.name, params, threads)
-    schedule(chain, config, target)  # raises if it is not legal
+    schedule(problem, config, target)  # raises if it is not legal
     return config
 
 

@@ -13,7 +13,7 @@ from autotune.errors import AutotuneError, warn
 from autotune.graph.ops import NamedProduct
 from autotune.jit.host import Host
 from autotune.jit.target import Target
-from autotune.kernels.registry import ALGORITHMS, defaults, problem_schedule, product_config
+from autotune.kernels.registry import defaults, mixes_windows, product_config, schedule
 from autotune.plan.index import NamedProblem, PlanIndex
 from autotune.plan.pins import capped, pins_of
 from autotune.plan.values import PlanContents, PlanLayer
@@ -87,7 +87,7 @@ class PlanMatcher:
         """Replace each algorithm that mixes windows with a local one, on no more threads."""
         local = dict(assignment)
         for group, config in assignment.items():
-            if not ALGORITHMS[config.algorithm].is_local:
+            if mixes_windows(_joined(layers, group), config):
                 local[group] = self._default_on(config.threads, replace(_joined(layers, group), numerics="local"))
         return local
 
@@ -184,7 +184,7 @@ class PlanMatcher:
         target = self._host.target
         config = capped(entry, self.threads)
         try:
-            problem_schedule(problem, config, target)
+            schedule(problem, config, target)
         except AutotuneError as error:
             kept = legal_part(problem, config, target)
             if kept:
@@ -196,7 +196,7 @@ class PlanMatcher:
             return config, {_Misfit.OTHER_SIZE: f"{problem.shape}, tuned as {entry.shape}"}
         # The tuner names every knob. A user who writes or pins a choice may leave some open on purpose.
         is_tuned = config.knobs and entry.time_source == "measured" and not entry.pinned
-        missing = defaults(config.algorithm, problem.chain, config.threads, target).keys() - config.params.keys()
+        missing = defaults(config.algorithm, problem, config.threads, target).keys() - config.params.keys()
         if is_tuned and missing:
             return config, {_Misfit.MISSING_KNOB: f"{config.algorithm}'s {min(missing)}"}
         return config, {}

@@ -93,7 +93,7 @@ class LayerFields(Struct):
     residual: Flag = False
     activation: Annotated[Activation, Meta(description='"clamp" or "transcendental"')] = "clamp"
     dtype: Text = "float32"
-    numerics: Annotated[Numerics, Meta(description='"any" or "local"')] = "any"
+    numerics: Annotated[Numerics, Meta(description='"any", "long_sums" or "local"')] = "any"
     params: Nested = None
     time_ms: Figure | None = None
     time_source: Annotated[TimeSource, Meta(description='"measured" or "predicted"')] | None = None

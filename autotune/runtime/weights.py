@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable, Sequence
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array
 from autotune.core.conv_shape import ConvShape
 from autotune.core.dtypes import UINT8
 from autotune.graph.values import Constant
@@ -17,10 +17,10 @@ class PackedWeights:
     """An entry lasts as long as some program holds it. The originals are read only to pack what is missing."""
 
     def __init__(self) -> None:
-        self._packed: weakref.WeakValueDictionary[Hashable, Floats] = weakref.WeakValueDictionary()
+        self._packed: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
 
     @limits.explaining_exhaustion("the model's weights")
-    def get(self, wanted: Sequence[tuple[Constant, ConvShape, Packing]]) -> list[Floats]:
+    def get(self, wanted: Sequence[tuple[Constant, ConvShape, Packing]]) -> list[Array]:
         keys = [(weights.key, packing) for weights, _, packing in wanted]
         found = {key: packed for key in keys if (packed := self._packed.get(key)) is not None}
         missing = {key: request for key, request in zip(keys, wanted, strict=True) if key not in found}

@@ -41,7 +41,7 @@ def refresh(connection: sqlite3.Connection) -> None:
     hindsight.judge(connection)
     for row in connection.execute(_UNJUDGED).fetchall():
         problem = rows.parse_problem(row)
-        reasons = {name: refusal(name, problem.chain) if problem else "the shape is not valid" for name in ALGORITHMS}
+        reasons = {name: refusal(name, problem) if problem else "the shape is not valid" for name in ALGORITHMS}
         connection.executemany("INSERT INTO _refusal VALUES (?, ?, ?)", [(row["id"], *it) for it in reasons.items()])
     versions = dict(connection.execute("SELECT algorithm, generator FROM _algorithm").fetchall())
     for pair in connection.execute("SELECT problem_id, machine_id FROM _stale").fetchall():

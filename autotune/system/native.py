@@ -18,6 +18,8 @@ from autotune.system.affinity import allowed_cpus
 HAS_THREADS = sys.platform == "linux"
 HUGE_PAGE = 2 << 20
 _PR_SET_PDEATHSIG = 1
+_AT_HWCAP = 16
+_HWCAP_ASIMDDP = 1 << 20
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 
 
@@ -65,6 +67,13 @@ def zeroed_pages(size: int) -> tuple[mmap.mmap, int]:
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)
+
+
+def has_arm_dot_products() -> bool:
+    """Whether this Arm processor has `sdot`. All of Apple's do."""
+    if sys.platform != "linux":
+        return sys.platform == "darwin"
+    return bool(_libc().getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
 
 
 def init_semaphore(address: int) -> None:

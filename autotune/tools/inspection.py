@@ -24,7 +24,7 @@ from autotune.session.loaded_model import LoadedModel
 from autotune.session.model_code import ModelCode
 from autotune.system.affinity import pinned
 
-COLUMNS = "region", "node", "op_type", "runs_as", "layer", "algorithm", "reason"
+COLUMNS = "region", "node", "op_type", "runs_as", "layer", "algorithm", "dtype", "reason"
 Treatment = Literal["compiled", "fused", "constant", "view", "removed", "control", "numpy"]
 
 _MAKES_VIEWS = movement.RULES.keys() - {"Pad"}
@@ -45,12 +45,13 @@ class InspectedNode:
     reason: str = ""
     layer: str | None = None  # whose kernels do its work, as a profile names it
     algorithm: str | None = None
+    dtype: str | None = None  # of the layer's weights
     kernels: tuple[Routine, ...] = ()
 
     @property
     def row(self) -> Row:
-        cells = self.region, self.name, self.op_type, self.treatment, self.layer, self.algorithm, self.reason or None
-        return dict(zip(COLUMNS, cells, strict=True))
+        cells = self.region, self.name, self.op_type, self.treatment, self.layer, self.algorithm, self.dtype
+        return dict(zip(COLUMNS, (*cells, self.reason or None), strict=True))
 
 
 class InspectedRegion(NamedTuple):
@@ -166,6 +167,8 @@ def _without_kernel(outcome: NodeOutcome, is_needed: bool) -> tuple[Treatment, s
         return _SETTLED[outcome.way]
     if not is_needed and outcome.op_type == "Pad":
         return "removed", "no operation reads its result, since a convolution pads its own input"
+    if not is_needed and outcome.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return "removed", "the operations after it read the integers that are already there"
     if not is_needed:
         return "removed", "the operations after it do without its result"
     if outcome.way == "native":
@@ -184,15 +187,16 @@ def _compiled(
     work = [op for op in ops if op.op_type != "Reorder"] or ops
     own = [op for op in work if op.nodes[0] == place]
     layer = (own or work)[0]
-    algorithms = dict.fromkeys(op.config.algorithm for op in own or work if isinstance(op, Convolution))
+    convolutions = [op for op in own or work if isinstance(op, Convolution)]
     return InspectedNode(
         region,
         outcome.name,
         outcome.op_type,
         "compiled" if own else "fused",
-        "" if own else _why_fused(layer, place),
+        outcome.reason or ("" if own else _why_fused(layer, place)),
         op_info(layer, executable).name,
-        ", ".join(algorithms) or None,
+        ", ".join(dict.fromkeys(op.config.algorithm for op in convolutions)) or None,
+        ", ".join(dict.fromkeys(op.problem.dtype.name for op in convolutions)) or None,
         tuple(step.kernel for op in ops for step in executable.native[op]),
     )
 

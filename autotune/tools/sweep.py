@@ -26,7 +26,7 @@ from autotune.graph.sample_inputs import batch_of
 from autotune.graph.sizes import InputSize
 from autotune.jit.cache import CodeCache
 from autotune.jit.host import Host
-from autotune.kernels.registry import ALGORITHMS, problem_refusal
+from autotune.kernels.registry import ALGORITHMS, refusal
 from autotune.plan.matching import PlanMatcher
 from autotune.plan.plan import Plan, TunedSize, plan_text
 from autotune.runtime.thread_pool import ThreadPool
@@ -210,7 +210,7 @@ def _timed_together(
 def _result(network: TracedNetwork, point: SweepPoint, tuning: _Tuning, timing: Timing) -> SweepResult:
     stand_ins = 0
     if point.algorithm != BEST_OF:
-        stand_ins = sum(1 for _, problem in network.layers if problem_refusal(point.algorithm, problem))
+        stand_ins = sum(1 for _, problem in network.layers if refusal(point.algorithm, problem))
     flops = sum(op.problem.flops for op in network.ops if isinstance(op, Conv))
     watts = timing.watts
     first = next(iter(timing.readings), None)

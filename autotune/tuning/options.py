@@ -76,7 +76,7 @@ class CheckedOptions:
             request.model, request.batch_size, request.input_shapes, request.weights, request.inputs, self._threads
         )
         if not self.workload.layers:
-            warn("the model has no float32 convolution or product with constant weights, so there is nothing to tune")
+            warn("the model has no compiled convolution or product with constant weights, so there is nothing to tune")
         if self.rails and not self.budget:
             warn("a budget of 0 opens no meter, so it uses the newest stored readings, whatever their rails")
 

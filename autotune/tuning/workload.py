@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
+from autotune.core.dtypes import FLOAT32
 from autotune.core.problem import Assignment, FusedGroup, SizedProblem
 from autotune.errors import AutotuneError
 from autotune.files.access import StrPath
@@ -66,7 +67,7 @@ class Workload:
     @property
     def cold_floats(self) -> int:
         """About what its weights come to once packed."""
-        return sum(problem.weight_count for _, problem in self.layers) * 3 // 2
+        return sum(problem.weight_count * problem.dtype.bytes for _, problem in self.layers) * 3 // 2 // FLOAT32.bytes
 
 
 def load_workload(

@@ -2,7 +2,6 @@
 
 import pytest
 
-from autotune.core.conv_shape import ConvShape
 from autotune.core.problem import Config, SizedProblem
 from autotune.costmodel.analytic import balance
 from autotune.costmodel.defaults import default_config
@@ -31,13 +30,13 @@ LAYERS = [
 @pytest.mark.parametrize("shape", LAYERS)
 @pytest.mark.parametrize("isa", ["avx2", "avx512", "neon"])
 def test_defaults_keep_most_threads_busy(isa, shape, threads):
-    chain = (ConvShape.parse(shape),)
-    items = schedule(chain, Config("direct", (), threads), named_target(isa)).work().items
+    problem = SizedProblem.parse(shape)
+    items = schedule(problem, Config("direct", (), threads), named_target(isa)).work().items
     assert balance(items, threads) >= 0.66 * threads
     # Winograd has fewer and larger items. It is the default only where it gains more than they lose.
-    config = default_config(SizedProblem(chain), threads, named_target(isa), this_machine(named_target(isa)))
-    assert balance(schedule(chain, config, named_target(isa)).work().items, threads) >= 0.5 * config.threads
-    assert config.threads == threads or chain[0].flops < 10**7
+    config = default_config(problem, threads, named_target(isa), this_machine(named_target(isa)))
+    assert balance(schedule(problem, config, named_target(isa)).work().items, threads) >= 0.5 * config.threads
+    assert config.threads == threads or problem.flops < 10**7
 
 
 @pytest.mark.parametrize("total", [1, 7, 49, 196, 3136])

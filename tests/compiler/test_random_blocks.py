@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from handmade import assert_close, oracle
 from random_blocks import RandomBlocks
-from test_random_graphs import random_config
+from random_layers import random_config
 
 import autotune
 from autotune.core.problem import Config
+from autotune.jit.target import host_target
 from autotune.plan.matching import PlanMatcher
 
 
@@ -27,9 +28,9 @@ def fenced(array, at_end):
     return copy
 
 
-def any_config(graph, chain, threads):
+def any_config(graph, problem, threads):
     """Winograd comes up more than its share, and mostly with even tiles, since only those take a pool."""
-    configs = [random_config(graph.random, chain, graph.random.randint(1, threads)) for _ in range(3)]
+    configs = [random_config(graph.random, problem, graph.random.randint(1, threads), host_target()) for _ in range(3)]
     config = next((each for each in configs if each.algorithm == "winograd"), configs[0])
     if config.algorithm == "winograd" and graph.chance(0.6):
         return Config.of("winograd", {**config.params, "m": graph.pick(("2x2", "2x4", "4x4", "6x6"))}, config.threads)
@@ -41,7 +42,7 @@ def test_random_blocks_agree(seed, monkeypatch):
     graph = RandomBlocks(seed)
     threads = graph.random.randint(1, 7)
     if graph.chance(0.85):
-        monkeypatch.setattr(PlanMatcher, "default", lambda _, problem, *__: any_config(graph, problem.chain, threads))
+        monkeypatch.setattr(PlanMatcher, "default", lambda _, problem, *__: any_config(graph, problem, threads))
         monkeypatch.setattr(PlanMatcher, "fuses", lambda *_: graph.chance(0.75))
     apart = {name: fenced(array, at_end=True) for name, array in graph.net.feed().items()}
     by_shape = {array.shape: fenced(array, at_end=False) for array in graph.net.feed().values()}

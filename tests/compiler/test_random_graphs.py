@@ -8,22 +8,11 @@ import pytest
 from handmade import assert_close, oracle
 from poison import PoisonedArena
 from random_graphs import REFUSALS, FreeGraph, RandomGraph
-from random_layers import random_value
+from random_layers import random_config
 
 import autotune
-from autotune.core.problem import Config
 from autotune.jit.target import host_target
-from autotune.kernels.registry import ALGORITHMS, refusal, schedule
 from autotune.plan.matching import PlanMatcher
-
-
-def random_config(random, chain, threads):
-    while True:
-        algorithm = random.choice([each for each in ALGORITHMS.values() if not refusal(each.name, chain)])
-        params = {name: random_value(random, knob) for name, knob in algorithm.knobs.items()}
-        with contextlib.suppress(autotune.AutotuneError):
-            schedule(chain, config := Config.of(algorithm.name, params, threads), host_target())
-            return config
 
 
 @pytest.mark.parametrize("seed", range(*map(int, os.environ.get("RANDOM_GRAPHS", "0:120").split(":"))))
@@ -38,7 +27,7 @@ def test_random_graph_agrees(seed, monkeypatch):
                 assert_close(outputs, reference.run(None, feed), floor=1.0)
         # A plan may put any algorithm on any layer, so the second session does.
         monkeypatch.setattr(
-            PlanMatcher, "default", lambda _, problem, *__: random_config(graph.random, problem.chain, 3)
+            PlanMatcher, "default", lambda _, problem, *__: random_config(graph.random, problem, 3, host_target())
         )
         monkeypatch.setattr(PlanMatcher, "fuses", lambda *_: graph.random.random() < 0.8)
 
@@ -50,7 +39,7 @@ def test_random_graph_agrees_at_random_sizes(seed, monkeypatch):
     monkeypatch.setattr("autotune.session.model_code.has_nan", lambda _: False)  # a second run could hide a fault
     if seed % 2:
         monkeypatch.setattr(
-            PlanMatcher, "default", lambda _, problem, *__: random_config(graph.random, problem.chain, 3)
+            PlanMatcher, "default", lambda _, problem, *__: random_config(graph.random, problem, 3, host_target())
         )
         monkeypatch.setattr(PlanMatcher, "fuses", lambda *_: graph.random.random() < 0.8)
     reference = oracle(graph.model)

@@ -40,5 +40,5 @@ def test_every_shape_has_a_legal_one(isa):
     target, machine = named_target(isa), replace(MACHINE, isa=isa, l1_kb=0, l2_kb=0, l3_kb=0)
     for number, each in enumerate((*shapes.made_up(25), *extremes)):
         config = default_config(each, threads := 1 + number % 5, target, machine)
-        assert schedule(each.chain, config, target)
+        assert schedule(each, config, target)
         assert config.threads <= threads

@@ -201,13 +201,12 @@ def test_file_that_is_no_model(tmp_path, contents, message):
         Session(tmp_path / "m.onnx")
 
 
-def test_one_refusal_lists_every_quantised_and_custom_node():
+def test_one_refusal_lists_every_custom_node():
     net = Net()
-    y = net.QuantizeLinear(net.input(1, 3), 0.1, np.uint8(0), name="down")
-    y = net.Wobble(net.DequantizeLinear(y, 0.1, np.uint8(0), name="up"), domain="com.example", name="custom")
+    y = net.Wobble(net.input(1, 3), domain="com.example", name="custom")
     inner = helper.make_node("Relu", [y], ["z"], domain="com.example", name="nested")
     body = helper.make_graph([inner], "body", [], [helper.make_empty_tensor_value_info("z")])
-    with pytest.raises(AutotuneError, match=r"quantised.*'down'.*'up'.*custom domains.*'custom'.*'nested'"):
+    with pytest.raises(AutotuneError, match=r"custom domains.*'custom'.*'nested'"):
         Session(net.model(net.If(True, then_branch=body, else_branch=body)))
 
 

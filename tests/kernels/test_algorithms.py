@@ -8,6 +8,7 @@ import pytest
 from random_layers import random_case, random_chain, random_shape
 
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32, INT8, INT16
 from autotune.core.problem import Config, SizedProblem
 from autotune.errors import AutotuneError
 from autotune.jit.cache import CodeCache
@@ -67,18 +68,19 @@ def test_random_fused_chains(seed, thread_pool):
 )
 def test_forms_that_random_shapes_seldom_reach(shape, algorithm, params, margin, thread_pool):
     fixture = Fixture(SizedProblem((ConvShape.parse(shape),), residual=True), margin=margin)
-    settled = schedule(fixture.problem.chain, Config.of(algorithm, params, 2), HOST)
+    settled = schedule(fixture.problem, Config.of(algorithm, params, 2), HOST)
     assert fault(fixture, settled, 2, HOST, thread_pool) is None
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_defaults_are_legal_wherever_the_algorithm_applies(name):
+@pytest.mark.parametrize("dtype", [FLOAT32, INT8, INT16], ids=str)
+def test_defaults_are_legal_wherever_the_algorithm_applies(name, dtype):
     random = Random(name)
     shapes = [random_shape(random) for _ in range(200)]
     shapes += map(ConvShape.parse, ["64x64x224x224->64 k3x3 p1", "1x25088x1x1->4096 k1x1", "1x7919x9x9->8 k3x3"])
     for shape in shapes:
-        if not ALGORITHMS[name].refusal(shape):
-            assert schedule((shape,), Config(name, (), 2), HOST).work().items >= 1
+        if not ALGORITHMS[name].refusal(problem := SizedProblem((shape,), dtype=dtype)):
+            assert schedule(problem, Config(name, (), 2), HOST).work().items >= 1
 
 
 def test_reference_is_the_definition():
@@ -95,7 +97,7 @@ def test_reference_is_the_definition():
 
 def test_the_check_sees_missing_work_and_stray_writes(thread_pool):
     fixture = Fixture(SizedProblem((ConvShape.parse("1x8x9x9->8 k3x3"),)))
-    settled = schedule(fixture.problem.chain, Config.of("im2col", {"rows": 12}, 1), HOST)
+    settled = schedule(fixture.problem, Config.of("im2col", {"rows": 12}, 1), HOST)
     [step] = settled.steps(fixture.layers)
     assert "off by nan" in fault(fixture, settled, 1, HOST, thread_pool, [replace(step, items=step.items - 1)])
     assert "outside" in fault(
@@ -127,12 +129,12 @@ def test_winograd_matrices_compute_a_correlation(taps, stride):
 )
 def test_bad_configurations_never_reach_the_generator(config, cause):
     with pytest.raises(AutotuneError, match=cause):
-        schedule((ConvShape.parse("1x48x14x14->256 k1x1"),), config, HOST)
+        schedule(SizedProblem.parse("1x48x14x14->256 k1x1"), config, HOST)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
 @pytest.mark.parametrize("text", ["256x16x512x512->24 k1x1", "1x8x8000x8000->24 k3x3 p1"])
 def test_the_defaults_of_a_huge_layer_are_legal_values(name, text):
     algorithm = ALGORITHMS[name]
-    values = algorithm.defaults(ConvShape.parse(text), 2, HOST)
+    values = algorithm.defaults(SizedProblem.parse(text), 2, HOST)
     assert [algorithm.fault(knob, value) for knob, value in values.items()] == [None] * len(values)

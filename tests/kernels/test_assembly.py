@@ -1,10 +1,10 @@
 """Each instruction set's tiles, read from their assembly: full-width FMAs, and no spill in an inner loop."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
-from autotune.core.conv_shape import ConvShape
 from autotune.core.problem import Config, SizedProblem
 from autotune.costmodel.space import Space
 from autotune.jit.compiler import assembly, with_callees
@@ -25,15 +25,18 @@ def inner_loops(text):
             yield text[header.end() : header.end() + jumps[-1].end()]
 
 
-def spills(routine, isa):
-    loops = [loop for loop in inner_loops(assembly(routine, named_target(isa))) if re.search(FMA[isa], loop)]
-    assert loops, "no inner loop has a full-width FMA"
+def spills(routine, isa, target=None, product=None):
+    text = assembly(routine, target or named_target(isa))
+    loops = [loop for loop in inner_loops(text) if re.search(product or FMA[isa], loop)]
+    assert loops, "no inner loop has the full-width product"
     return [line for loop in loops for line in loop.splitlines() if re.search("Spill|Reload", line)]
 
 
-def routines(kind, shape, algorithm, params, isa):
-    fixture = Fixture(SizedProblem((ConvShape.parse(shape),), residual=True))
-    steps = schedule(fixture.problem.chain, Config.of(algorithm, params, 1), named_target(isa)).steps(fixture.layers)
+def routines(kind, shape, algorithm, params, isa, target=None):
+    fixture = Fixture(SizedProblem.parse(shape, residual=True))
+    steps = schedule(fixture.problem, Config.of(algorithm, params, 1), target or named_target(isa)).steps(
+        fixture.layers
+    )
     return [routine for routine in with_callees(step.kernel for step in steps).values() if isinstance(routine, kind)]
 
 
@@ -58,7 +61,30 @@ def test_lanewise_rows_do_not_spill(isa, rest):
 
 
 def test_a_tile_that_is_too_large_is_seen_to_spill():
-    from dataclasses import replace
-
     [tile, *_] = routines(Tile, "1x64x24x28->192 k3x3 p1", "direct", {"tile": "6x2"}, "avx2")
     assert spills(replace(tile, rows=9), "avx2")
+
+
+@pytest.mark.parametrize(
+    ("isa", "dot_products", "dtype", "product"),
+    [
+        ("avx2", "", "int8", r"vpmaddubsw\s.*ymm"),
+        ("avx2", "", "int16", r"vpmaddwd\s.*ymm"),
+        ("avx2", "avxvnni", "int8", r"vpdpbusd\s.*ymm"),
+        ("avx2", "avxvnni", "int16", r"vpdpwssd\s.*ymm"),
+        ("avx512", "", "int8", r"vpmaddubsw\s.*zmm"),
+        ("avx512", "", "int16", r"vpmaddwd\s.*zmm"),
+        ("avx512", "avx512vnni", "int8", r"vpdpbusd\s.*zmm"),
+        ("avx512", "avx512vnni", "int16", r"vpdpwssd\s.*zmm"),
+        ("neon", "dotprod", "int8", r"sdot\s"),
+        ("neon", "", "int8", r"smlal\s"),
+        ("neon", "", "int16", r"smlal\s"),
+    ],
+)
+def test_integer_tiles_use_their_instruction_and_do_not_spill(isa, dot_products, dtype, product):
+    target = replace(named_target(isa), dot_products=dot_products)
+    for tile in GOOD_TILES[isa][:2]:
+        tiles = routines(Tile, f"1x64x24x28->192 k1x1 {dtype}", "direct", {"tile": tile}, isa, target)
+        largest = max(tiles, key=lambda tile: (tile.rows, tile.width))
+        assert spills(largest, isa, target, product) == []
+        assert not (dot_products and "vpmaddwd" in assembly(largest, target))

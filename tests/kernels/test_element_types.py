@@ -10,7 +10,9 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.library import Library
 from autotune.jit.target import host_target
 from autotune.kernels.expression import X, operand
-from autotune.kernels.gemm.microkernel import Runs, Tile
+from autotune.kernels.gemm.dots import Dot
+from autotune.kernels.gemm.microkernel import Tile
+from autotune.kernels.gemm.runs import Runs
 from autotune.kernels.ops.elementwise import map_step
 
 UNTOUCHED = 77
@@ -63,7 +65,7 @@ def test_a_tile_of_integers(rows, width, depth):
         source_pitch=depth,
         target_pitch=width + 1,
         padded_weights=False,
-        element=INT32,
+        dot=Dot(INT32, INT32, INT32),
     )
     unused = [0] * 9  # a bare product has no residual, tables, constants, prefetches or partial sums
 

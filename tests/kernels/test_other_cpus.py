@@ -1,15 +1,13 @@
 """Code for the instruction sets that this machine does not use by default, held to the same references."""
 
 from dataclasses import replace
-from random import Random
 
-import emulator
 import numpy as np
 import pytest
 import random_nodes
 from handmade import Net, assert_close, oracle
 from poison import run_guarded
-from random_layers import random_case, random_chain
+from random_layers import random_faults
 from random_nodes import RandomNode
 from whole_graph import lower
 
@@ -22,29 +20,13 @@ from autotune.jit.library import Library
 from autotune.jit.target import host_target, named_target
 from autotune.kernels.registry import ALGORITHMS
 from autotune.plan.matching import PlanMatcher
-from autotune.runtime import linking, memory, program
+from autotune.runtime import program
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.runtime.weights import PackedWeights
-from autotune.tuning.measure.verify import Fixture
 
 HOST = host_target()
 KINDS = [*ALGORITHMS, "fused"]
 needs_x86 = pytest.mark.skipif(not HOST.is_x86, reason="needs an x86-64 host")
-
-
-def random_faults(kind, target, link, thread_pool, count):
-    faults = []
-    for seed in range(count):
-        random = Random(f"{kind} {target.isa} {seed}")
-        chain = random_chain(random) if kind == "fused" else None
-        problem, config, settled = random_case(random, ALGORITHMS.get(kind, ALGORITHMS["direct"]), target, chain)
-        fixture = Fixture(problem, seed, margin=seed % 2)
-        steps = settled.steps(fixture.layers)
-        if fault := fixture.fault(
-            settled.packings, steps, config.threads, link([s.kernel for s in steps]), thread_pool
-        ):
-            faults.append((problem.shape_text, config, fault))
-    return faults
 
 
 def every_kernel():
@@ -99,17 +81,6 @@ def test_a_setting_that_this_machine_cannot_meet(monkeypatch):
     monkeypatch.setenv("AUTOTUNE_ISA", "neon" if HOST.is_x86 else "avx2")
     with pytest.raises(autotune.AutotuneError, match="runs only"):
         host_target()
-
-
-@pytest.fixture
-def arm(tmp_path, monkeypatch):
-    if not emulator.AVAILABLE:
-        pytest.skip("needs qemu-user and gcc-aarch64-linux-gnu on an x86-64 host")
-    machine = emulator.Emulator(tmp_path)
-    monkeypatch.setattr(memory, "zeros", machine.zeros)
-    monkeypatch.setattr(linking, "Library", machine.link)
-    yield machine
-    machine.close()
 
 
 @pytest.mark.parametrize("kind", KINDS)

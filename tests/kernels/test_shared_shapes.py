@@ -58,8 +58,8 @@ def test_no_entry_is_skipped(path):
 def test_every_algorithm_that_applies_is_right(shape, thread_pool):
     fixture, faults = Fixture(SizedProblem((shape,))), {}
     for name, algorithm in ALGORITHMS.items():
-        if not algorithm.refusal(shape):
-            settled = schedule((shape,), Config(name, (), THREADS), HOST)
+        if not algorithm.refusal(fixture.problem):
+            settled = schedule(fixture.problem, Config(name, (), THREADS), HOST)
             steps = settled.steps(fixture.layers)
             library = Library([step.kernel for step in steps], CodeCache(HOST))
             faults[name] = fixture.fault(settled.packings, steps, THREADS, library, thread_pool)

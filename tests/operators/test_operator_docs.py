@@ -6,7 +6,7 @@ import textwrap
 from paths import ROOT
 
 from autotune.compiler import rules
-from autotune.graph.model import QUANTISED
+from autotune.graph import contrib
 from autotune.operators import OWN
 
 PAGE = ROOT / "docs/reference/operators.md"
@@ -14,6 +14,7 @@ FAMILIES = {
     "Convolutions": rules.convolution,
     "Transposed convolutions": rules.transposed,
     "Products": rules.products,
+    "Quantised operators": rules.quantisation,
     "Recurrent layers": rules.recurrent,
     "Sampling": rules.sampling,
     "Casts, comparisons and choices": rules.logic,
@@ -36,7 +37,7 @@ def current_page():
         f"**Resolved while compiling:** {listed(FOLDED)}.",
         f"**Run by NumPy:** {listed(OWN - rules.RULES.keys() - FOLDED)}.",
         "**Run by `onnx.reference`**, which can be slow: every other standard operator that it implements.",
-        f"**Refused:** {listed(QUANTISED)}.",
+        f"**Rewritten as standard operators**, from the `{contrib.DOMAIN}` domain: {listed(contrib.EXPANSIONS)}.",
     ]
     table = "\n".join(["| Compiled | Operators |", "|---|---|", *rows])
     section = "\n\n".join([table, *(textwrap.fill(paragraph, 120) for paragraph in paragraphs)])

@@ -12,8 +12,6 @@ from autotune.operators import captured, prepare
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-QUANTISED = re.compile("uantize|QLinear|Integer")
-
 
 def evaluate(model, inputs):
     opset = next(entry.version for entry in model.opset_import if not entry.domain)
@@ -35,7 +33,7 @@ def frozen(value):
 def test_conformance_cases_pass():
     failures, passed = {}, 0
     for case in cases():
-        if any(node.domain or QUANTISED.search(node.op_type) for node in case.model.graph.node):
+        if any(node.domain for node in case.model.graph.node):
             continue
         if any(re.fullmatch(pattern, case.name) for pattern in CANNOT_PASS):
             continue

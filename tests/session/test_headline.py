@@ -26,6 +26,6 @@ def test_agrees_with_onnx_runtime(network, algorithm):
     with autotune.Session(path, forced(plan, algorithm) if algorithm else None) as session:
         assert error(session.run(None, feed)[0], logits) < 1e-4
         if algorithm:
-            applies = [not ALGORITHMS[algorithm].refusal(layer.shape) for layer in plan.layers]
+            applies = [not ALGORITHMS[algorithm].refusal(layer.problem) for layer in plan.layers]
             assert [config.algorithm == algorithm for config in configs_in_use(session)] == applies
             assert any(applies)

@@ -1,4 +1,4 @@
-"""The standard's float32 conformance cases for the compiled operators, through Session."""
+"""The standard's float32 and quantised conformance cases for the compiled operators, through Session."""
 
 import re
 
@@ -10,7 +10,7 @@ from handmade import left_to_numpy
 from onnx import numpy_helper
 
 import autotune
-from autotune.compiler.rules import RULES
+from autotune.compiler.rules import RULES, quantisation
 
 LEFT_TO_NUMPY = {
     "rare ways to sample": "gridsample_(reflection|bicubic|volumetric)|roialign_mode_max",
@@ -19,6 +19,7 @@ LEFT_TO_NUMPY = {
     "results of another type": "_FLOAT_to_|with_argmax",
     "empty tensors": "empty|allowzero_reordered|slice_start_out_of_bounds|zero_size",
     "arbitrary exponents": "^test_pow(_example|_bcast_array|_types.*)?$",
+    "rare quantised forms": "quantizelinear_(e[45]m|u?int[24]|float|blocked)|qlinearmatmul_(3D|.*float16)",
     "rare modes": "negative_pad|extrapolation_value",
 }
 
@@ -27,7 +28,8 @@ def is_compiled_case(case):
     nodes, inputs = case.model.graph.node, case.data_sets[0][0]
     if len(nodes) > 1 or nodes[0].op_type not in RULES or nodes[0].domain:
         return False
-    return getattr(inputs[0], "dtype", None) == np.float32 and not any(re.fullmatch(p, case.name) for p in CANNOT_PASS)
+    is_ordinary = getattr(inputs[0], "dtype", None) == np.float32 or nodes[0].op_type in quantisation.RULES
+    return is_ordinary and not any(re.fullmatch(p, case.name) for p in CANNOT_PASS)
 
 
 def with_constants(case, inputs, chosen):

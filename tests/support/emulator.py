@@ -84,5 +84,13 @@ class Emulator:
         return self._addresses[routine.symbol]
 
     def run(self, step_table):
-        command = [QEMU, "./program", "memory", str(step_table.address), str(step_table.threads)]
+        command = [
+            QEMU,
+            "-cpu",
+            self.cache.target.cpu,
+            "./program",
+            "memory",
+            str(step_table.address),
+            str(step_table.threads),
+        ]
         subprocess.run(command, cwd=self.folder, check=True, timeout=300)

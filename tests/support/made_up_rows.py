@@ -103,7 +103,7 @@ def expected_winners(trials, problem):
     for threads in {trial.config.threads for trial in trials} or [None]:
         best = {}
         for trial in sorted(usable(trials), key=lambda trial: -trial.steady_time_ms):
-            if trial.config.threads == threads and not refusal(trial.config.algorithm, problem.chain):
+            if trial.config.threads == threads and not refusal(trial.config.algorithm, problem):
                 best[trial.config.algorithm] = trial
         times = {name: trial.steady_time_ms for name, trial in best.items()}
         close = [name for name, ms in times.items() if ms <= 1.03 * min(times.values())]
@@ -111,7 +111,7 @@ def expected_winners(trials, problem):
             own = [trial for trial in trials if (trial.config.algorithm, trial.config.threads) == (name, threads)]
             row = dict.fromkeys(("rival", "margin", "speedup_over_direct", "params", "steady_time_ms", "energy_mj"))
             row |= asdict(problem.shape) | {
-                "outcome": "not applicable" if refusal(name, problem.chain) else "not measured",
+                "outcome": "not applicable" if refusal(name, problem) else "not measured",
                 "trials": sum(map(is_current, own)),
                 "failures": sum(is_current(trial) and trial.status != "ok" for trial in own),
                 "outdated": sum(not is_current(trial) for trial in own),
@@ -127,7 +127,7 @@ def expected_winners(trials, problem):
                     "steady_time_ms": times[name],
                     "energy_mj": best[name].energy_mj,
                 }
-            if reason := refusal(name, problem.chain):
+            if reason := refusal(name, problem):
                 row["reason"] = reason
             yield (threads, name), row
 

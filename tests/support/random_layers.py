@@ -1,12 +1,16 @@
 """Random convolutions and configurations, for the property tests."""
 
+import contextlib
 from dataclasses import replace
+from random import Random
 
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32
 from autotune.core.problem import Config, SizedProblem
 from autotune.errors import AutotuneError
 from autotune.kernels import knobs
-from autotune.kernels.registry import schedule
+from autotune.kernels.registry import ALGORITHMS, refusal, schedule
+from autotune.tuning.measure.verify import Fixture
 
 
 def random_shape(random):
@@ -51,15 +55,42 @@ def random_value(random, knob):
     return max(knob.least, min(knob.most, random.choice([0, 1, 2, 3, 5, 8, 24, 100])))
 
 
-def random_case(random, algorithm, target, chain=None):
+def random_case(random, algorithm, target, chain=None, dtype=FLOAT32):
     """A problem that the algorithm takes, and a legal configuration for it."""
     while not chain:
-        chain = None if algorithm.refusal(shape := random_shape(random)) else (shape,)
-    problem = SizedProblem(chain, random.random() < 0.5, random.choice(["clamp", "clamp", "transcendental"]))
+        shape = random_shape(random)
+        chain = None if algorithm.refusal(SizedProblem((shape,), dtype=dtype)) else (shape,)
+    problem = SizedProblem(
+        chain, random.random() < 0.5, random.choice(["clamp", "clamp", "transcendental"]), dtype=dtype
+    )
     while True:
         params = {name: random_value(random, knob) for name, knob in algorithm.knobs.items()}
         config = Config.of(algorithm.name, params, random.choice([1, 2, 3, 7]))
         try:
-            return problem, config, schedule(problem.chain, config, target)
+            return problem, config, schedule(problem, config, target)
         except AutotuneError:
             continue
+
+
+def random_faults(kind, target, link, thread_pool, count, dtype=FLOAT32):
+    faults = []
+    for seed in range(count):
+        random = Random(f"{kind} {target.isa} {seed}")
+        chain = random_chain(random) if kind == "fused" else None
+        problem, config, settled = random_case(random, ALGORITHMS.get(kind, ALGORITHMS["direct"]), target, chain, dtype)
+        fixture = Fixture(problem, seed, margin=seed % 2)
+        steps = settled.steps(fixture.layers)
+        if fault := fixture.fault(
+            settled.packings, steps, config.threads, link([s.kernel for s in steps]), thread_pool
+        ):
+            faults.append((problem.shape_text, config, fault))
+    return faults
+
+
+def random_config(random, problem, threads, target):
+    while True:
+        algorithm = random.choice([each for each in ALGORITHMS.values() if not refusal(each.name, problem)])
+        params = {name: random_value(random, knob) for name, knob in algorithm.knobs.items()}
+        with contextlib.suppress(AutotuneError):
+            schedule(problem, config := Config.of(algorithm.name, params, threads), target)
+            return config

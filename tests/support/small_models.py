@@ -49,7 +49,7 @@ def forced(plan, algorithm):
     """`plan` with `algorithm`, at its default blocking, wherever it applies."""
     layers = (
         replace(layer, params={}, group=None)
-        if ALGORITHMS[algorithm].refusal(layer.shape)
+        if ALGORITHMS[algorithm].refusal(layer.problem)
         else replace(layer, algorithm=algorithm, params={}, group=None)
         for layer in plan.layers
     )

@@ -9,7 +9,7 @@ from small_models import chain, error, expected, image
 
 import autotune
 from autotune import AutotuneError, AutotuneWarning, Database, Session
-from autotune.core.conv_shape import ConvShape
+from autotune.core.problem import SizedProblem
 from autotune.errors import TooLargeError
 from autotune.jit import compiler
 from autotune.jit.cache import CodeCache
@@ -59,8 +59,8 @@ def tune(tmp_path, monkeypatch):
 
 
 def spoil_im2col(monkeypatch, status, when=lambda layer: True):
-    shape = ConvShape.parse("1x16x12x12->16 k3x3 p1")
-    kind = type(Im2col().schedule(shape, Im2col().defaults(shape, 1, host_target()), 1, host_target()))
+    problem = SizedProblem.parse("1x16x12x12->16 k3x3 p1")
+    kind = type(Im2col().schedule(problem, Im2col().defaults(problem, 1, host_target()), 1, host_target()))
     steps = kind.steps
     monkeypatch.setattr(
         kind, "steps", lambda self, layers: [Step(Faulty(status), 1)] if when(layers[0]) else steps(self, layers)

@@ -41,7 +41,7 @@ def _row(layer: PlanLayer, flops: int, is_exact: bool) -> list[object]:
     margin = None if layer.margin is None else round(min(100 * layer.margin, 1e9))
     time_ms, energy_mj = (figure if is_exact else rounded(figure) for figure in (layer.time_ms, layer.energy_mj))
     figures = time_ms, layer.time_source, gflops, energy_mj, layer.energy_source, layer.runner_up, margin
-    return [layer.name, str(layer.shape), layer.algorithm, layer.threads, *figures, layer.group]
+    return [layer.name, layer.problem.shape_text, layer.algorithm, layer.threads, *figures, layer.group]
 
 
 def facts(plan: Plan) -> Iterator[str]:

@@ -2,19 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from autotune.core.arrays import Array, Floats
+from autotune.core.dtypes import FLOAT32, INT16, UINT8
 from autotune.core.extents import (
     is_fixed,
 )
 from autotune.graph.ops import Conv, Map, Op, Writer
 from autotune.graph.values import Constant, Ref, Tensor, digest
+from autotune.kernels.conv import rowwise
 from autotune.kernels.expression import Expr, X, operand
 
 _LARGEST_EXPRESSION = 160
 _MOST_SOURCES = 8
+_EPILOGUE_TYPES = {FLOAT32, UINT8, INT16}
 _MOST_SCALINGS = 16
 _LARGEST_FACTOR = 1e12
 _LARGEST_SCALED_BIAS = 1e3  # its rounding error, 6e-5, is what is left where the sum cancels it
@@ -82,7 +86,8 @@ def _into_transposing_map(op: Map, writer: Writer, source: Ref) -> Map | None:
 def _into_conv(op: Map, conv: Writer, source: Ref) -> Conv | None:
     if not isinstance(conv, Conv) or (axes := conv.target.axes_in(source)) is None:
         return None
-    if not all(ref.is_float32 for ref in (op.target, *op.sources)):
+    types = {FLOAT32} if rowwise.applies(conv.shape, conv.dtype) else _EPILOGUE_TYPES
+    if not all(ref.tensor.element in types or ref == source for ref in (op.target, *op.sources)):
         return None
     target, sources, constants = op.target.rearranged(axes), list(conv.sources), list(conv.constants)
     operands = {}
@@ -98,12 +103,13 @@ def _into_conv(op: Map, conv: Writer, source: Ref) -> Conv | None:
             operands[number] = operand(1)
         else:
             return None
-    expr = _with_reciprocals(op.expr).substitute(operands)
+    expr = (_with_reciprocals(op.expr) if conv.dtype == FLOAT32 and source.is_float32 else op.expr).substitute(operands)
     if not target.is_dense_last or expr.size > _LARGEST_EXPRESSION:
         return None
     conv.target, conv.sources, conv.expr, conv.constants = target, tuple(sources), expr, constants
     conv.nodes += op.nodes
-    _fold_linear(conv)
+    if conv.dtype == FLOAT32:
+        _fold_linear(conv)
     return conv
 
 
@@ -112,7 +118,7 @@ def _with_reciprocals(expr: Expr) -> Expr:
     args = tuple(map(_with_reciprocals, expr.args))
     if expr.op == "div" and args[1].op == "constant" and 1e-30 < abs(args[1].value) < 1e30:
         return args[0] * (1 / args[1].value)
-    return Expr(expr.op, args, expr.value)
+    return expr.with_args(args)
 
 
 def _fold_linear(conv: Conv) -> None:
@@ -131,9 +137,7 @@ def _fold_linear(conv: Conv) -> None:
         else:
             break
         conv.expr = conv.expr.replace({user: X})
-    used = sorted({int(node.value) for node in conv.expr.nodes() if node.op == "operand" and node.value >= 2})
-    conv.expr = conv.expr.substitute({old: operand(new) for new, old in enumerate(used, 2)})
-    conv.constants = [conv.constants[old - 2] for old in used]
+    conv.drop_unused_constants()
 
 
 def _folds(conv: Conv, factors: Floats) -> bool:
@@ -153,4 +157,4 @@ def _scaled(weights: Constant, factors: Floats) -> Constant:
     def scale(array: Array) -> Array:
         return array * factors.reshape(-1, *[1] * (array.ndim - 1))
 
-    return weights.derived(digest(factors), weights.shape, scale)
+    return replace(weights, quantised=None).derived(digest(factors), weights.shape, scale)

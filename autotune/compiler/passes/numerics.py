@@ -13,6 +13,7 @@ from typing import cast
 
 import numpy as np
 
+from autotune.core.dtypes import FLOAT32
 from autotune.core.extents import (
     Size,
     typical,
@@ -82,7 +83,7 @@ def _through_convolution(conv: Conv, clearance: float | None) -> dict[int, float
     """Marks `conv` if its sum matters. Its epilogue reads that as operand 0, and the residual as operand 1."""
     found = _operand_clearances(conv.expr, clearance)
     inputs = {1: found[1]} if 1 in found else {}
-    if 0 in found:
+    if 0 in found and conv.dtype == FLOAT32:  # sums of integers are exact anyway
         conv.numerics = "local"
         if not _has_trained_bias(conv):
             inputs[0] = min(found[0], 0)

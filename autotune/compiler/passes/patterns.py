@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autotune.core.dtypes import FLOAT32
 from autotune.graph.ops import Conv, Map, Op, Pool, Writer
 from autotune.graph.values import Constant, Ref, Tensor
 from autotune.kernels.conv.fused import is_depthwise, is_pointwise, roles
@@ -59,14 +60,20 @@ class Neighbours:
 
     def _links(self, a: Conv, b: Conv) -> bool:
         plain = all(not conv.is_product and isinstance(conv.weights, Constant) for conv in (a, b))
-        return plain and len(a.sources) == 1 and self.sole_reader(a) is b and bool(roles([a.shape, b.shape]))
+        return (
+            plain
+            and a.dtype == b.dtype
+            and len(a.sources) == 1
+            and self.sole_reader(a) is b
+            and bool(roles([a.shape, b.shape]))
+        )
 
     def before(self, conv: Conv) -> Before | None:
         """A per-channel step that only this 1×1 convolution reads."""
         op = self.sole_writer(conv)
         if not isinstance(op, Map) or not is_pointwise(conv.shape) or op.expr.is_costly or len(op.sources) < 2:
             return None
-        if (axes := conv.sources[0].axes_in(op.target)) is None:
+        if conv.dtype != FLOAT32 or (axes := conv.sources[0].axes_in(op.target)) is None:
             return None
         images = [source.rearranged(axes) for source in op.sources]
         order = sorted(range(len(images)), key=lambda number: not images[number].moves_along(1, 2))
@@ -85,7 +92,7 @@ class Neighbours:
         shape = pool.shape
         steps = shape.kernel_height, shape.kernel_width, shape.stride_height, shape.stride_width
         is_plain = steps == (2, 2, 2, 2) and shape.dilation_height == shape.dilation_width == 1
-        return pool if is_plain and _keeps_order(conv.expr) else None
+        return pool if is_plain and conv.target.is_float32 and _keeps_order(conv.expr) else None
 
 
 def _keeps_order(expr: Expr) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from autotune.compiler.passes.patterns import Neighbours
 from autotune.core.arrays import Array
+from autotune.core.dtypes import FLOAT32
 from autotune.core.extents import (
     is_fixed,
     typical,
@@ -65,7 +66,7 @@ def _drop_dead_taps(conv: Conv) -> None:
 def _pool_first(conv: Conv, pool: Pool) -> dict[Op, list[Op]]:
     """A 1×1 convolution with no activation and an average commute, and the average leaves fewer pixels."""
     old, window = conv.shape, pool.shape
-    is_mean = pool.kind == "sum" and not window.is_padded
+    is_mean = pool.kind == "sum" and not window.is_padded and conv.dtype == FLOAT32
     if not (is_mean and is_pointwise(old) and conv.expr == X and 2 * typical(window.pixels) <= typical(old.pixels)):
         return {}
     pooled, channels = Ref.new((*pool.target.shape[:3], old.in_channels)), old.in_channels

@@ -112,7 +112,7 @@ def _writer(b: Builder, value: Value) -> Writer | None:
         return None
     recent = b.ops[-_RECENT_OPERATIONS:]
     writers = [op for op in recent if isinstance(op, Writer) and op.target.tensor is value.tensor]
-    return writers[0] if len(writers) == 1 else None
+    return writers[0] if len(writers) == 1 and all(source.is_float32 for source in writers[0].sources) else None
 
 
 def _arguments(b: Builder, value: Value, op: str) -> tuple[Ref, ...]:

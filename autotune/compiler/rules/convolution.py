@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from autotune.compiler import integer_layers
 from autotune.compiler.builder import Builder, Rule, Unsupported, shape_of
 from autotune.compiler.rules import volumes
 from autotune.core.arrays import Array
@@ -39,11 +40,24 @@ def over(image: Ref, *rest: int) -> ConvShape:
     return ConvShape(batch, constant(channels), height, width, *rest)
 
 
-def convolved(b: Builder, image: Ref, weights: Constant | Slot, shape: ConvShape, is_product: bool = False) -> Ref:
+def convolved(
+    b: Builder,
+    image: Ref,
+    weights: Constant | Slot,
+    shape: ConvShape,
+    bias: Value | None = None,
+    is_product: bool = False,
+) -> Ref:
+    if integer_layers.is_quantised(b, image, weights):
+        try:
+            result = integer_layers.convolved(b, image, weights, shape, bias, is_product)
+            return with_bias(b, result.values, None if result.has_bias else bias)
+        except Unsupported as reason:
+            b.remarks[b.node] = f"it multiplies floats, since {reason}"
     target = Ref.new((shape.batch, shape.out_height, shape.out_width, shape.out_channels))
-    bias = np.zeros(shape.out_channels, np.float32)
-    b.add(Conv, sources=(image,), target=target, shape=shape, weights=weights, bias=bias, is_product=is_product)
-    return target
+    zeros = np.zeros(shape.out_channels, np.float32)
+    b.add(Conv, sources=(image,), target=target, shape=shape, weights=weights, bias=zeros, is_product=is_product)
+    return with_bias(b, target, bias)
 
 
 def with_bias(b: Builder, image: Ref, bias: Value | None) -> Ref:
@@ -85,7 +99,7 @@ def rearranged_weights(
     return whole.derived(how, shape, change) if isinstance(whole, Constant) else b.in_numpy(change, shape, whole)
 
 
-def _conv(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Ref:
+def conv(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None = None) -> Ref:
     sizes, filters, groups = shape_of(x), fixed_shape(shape_of(weights)), node["group"]
     check_operands(sizes, filters, math.prod(filters[1:2]) * groups)
     w = window(node.attributes, sizes[2:], filters[2:])
@@ -98,7 +112,7 @@ def _conv(b: Builder, node: Node, x: Value, weights: Value, bias: Value | None =
     after = tuple(pad + width[1] for pad, width in zip(w.pads_end, widths, strict=True))
     image = as_image(b, inner)
     shape = shape_over(image, filters[0], replace(w, pads_begin=before, pads_end=after), groups)
-    return from_image(with_bias(b, convolved(b, image, b.host(weights), shape), bias), len(sizes))
+    return from_image(convolved(b, image, b.host(weights), shape, bias), len(sizes))
 
 
 def shape_over(image: Ref, outputs: int, w: Window, groups: int) -> ConvShape:
@@ -129,4 +143,4 @@ def _depth_taps(part: range, shape: Shape, weights: Array) -> Array:
     return weights[:, :, part.start : part.stop].swapaxes(1, 2).reshape(shape)
 
 
-RULES: dict[str, Rule] = {"Conv": _conv}
+RULES: dict[str, Rule] = {"Conv": conv}

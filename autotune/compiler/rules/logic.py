@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx
 
-from autotune.compiler.builder import Builder, Rule, Unsupported, shape_of
+from autotune.compiler.builder import Builder, Coding, Rule, Unsupported, shape_of
 from autotune.compiler.types import FLOAT32_INTEGERS, HALVES, as_float32, rounded, with_type
 from autotune.core.dtypes import DTYPES
 from autotune.core.extents import constant as fixed
@@ -49,6 +49,8 @@ def _cast(b: Builder, node: Node, x: Value, like: Value | None = None) -> Ref | 
     wanted = onnx.helper.tensor_dtype_to_np_dtype(node["to"]) if like is None else like.dtype
     if wanted is None or x.dtype is None:
         raise Unsupported("its type depends on the data")
+    if wanted == np.float32 and isinstance(x, Ref) and not x.is_float32:
+        return b.decoded(x, Coding())
     if wanted == np.float32 or (wanted == x.dtype and isinstance(x, Widened)):
         return with_type(b.native(as_float32(b, x)), wanted)
     if wanted.name in HALVES:

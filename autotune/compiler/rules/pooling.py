@@ -9,6 +9,7 @@ from autotune.compiler.builder import Builder, Rule, Unsupported, known_or_none,
 from autotune.compiler.rules import volumes
 from autotune.compiler.rules.convolution import as_image, from_image, shape_over
 from autotune.core.arrays import Floats
+from autotune.core.dtypes import UINT8
 from autotune.core.extents import (
     Size,
     constant,
@@ -37,7 +38,7 @@ def _pool(b: Builder, node: Node, x: Value) -> Ref:
     if not all(_always_covers_input(w, axis, size) for axis, size in enumerate(sizes[2:])):
         raise Unsupported("some of its windows hold only padding")
     source = b.native(x)
-    if not source.is_contiguous or typical(sizes[-1]) < _SHORTEST_ROW:
+    if b.coded(source) or not source.is_contiguous or typical(sizes[-1]) < _SHORTEST_ROW:
         return _pooled_channels(b, node, source, w)
     # Each channel is an image of its own as it lies, which saves changing the layout.
     planes = b.reshape(source, (sizes[0] * sizes[1], 1, *sizes[2:]))
@@ -76,14 +77,18 @@ def _pooled(b: Builder, node: Node, image: Ref, w: Window) -> Ref:
     if not are_same((shape.out_height, shape.out_width), w.out):
         raise Unsupported("its windows leave part of the input over")
     is_max = node.op_type == "MaxPool"
-    return b.add(
+    coded = b.coded(image)
+    in_bytes = coded if coded and is_max and coded.stored.tensor.element == UINT8 else None
+    source = in_bytes.stored if in_bytes else image
+    result = b.add(
         Pool,
-        sources=(image,),
-        target=Ref.new((image.shape[0], *w.out, channels)),
+        sources=(source,),
+        target=Ref.new((image.shape[0], *w.out, channels), element=source.tensor.element),
         kind="max" if is_max else "sum",
         shape=shape,
         scales=NO_TABLE if is_max else table_of(functools.partial(_scales, node), w, sides),
     ).target
+    return b.decoded(result, in_bytes.coding) if in_bytes else result
 
 
 def _always_covers_input(w: Window, axis: int, size: Size) -> bool:

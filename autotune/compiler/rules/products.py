@@ -16,8 +16,8 @@ from autotune.graph.values import Constant, Ref, Value
 from autotune.operators.node import Node
 
 
-def linear(b: Builder, x: Ref, weights: Constant, transposed: bool) -> Ref:
-    """`x @ weights` as a 1×1 convolution. `transposed` weights are (outputs, inputs)."""
+def linear(b: Builder, x: Ref, weights: Constant, transposed: bool, bias: Value | None = None) -> Ref:
+    """`x @ weights + bias` as a 1×1 convolution. `transposed` weights are (outputs, inputs)."""
     outputs, inputs = weights.shape if transposed else weights.shape[::-1]
     if not is_equal(x.shape[-1], inputs):
         raise ValueError(f"a matrix of {now(x.shape[-1])} columns cannot be multiplied by one of {inputs} rows")
@@ -25,7 +25,7 @@ def linear(b: Builder, x: Ref, weights: Constant, transposed: bool) -> Ref:
         weights = weights.derived("transposed", (outputs, inputs), np.transpose)
     pixels = (math.prod(x.shape[:-3]), *(1, 1, *x.shape)[-3:-1])
     image = b.dense_last(b.reshape(x, (*pixels, inputs)))
-    result = convolved(b, image, weights, over(image, outputs), is_product=True)
+    result = convolved(b, image, weights, over(image, outputs), bias, is_product=True)
     return b.reshape(result, (*x.shape[:-1], outputs))
 
 
@@ -50,7 +50,7 @@ def _multiply(b: Builder, left: Ref, y: Value, transposed: bool = False) -> Ref:
     return b.reshape(result, (*result.shape[:-2], *left.shape[-2:-1], *right.shape[1:][-1:]))
 
 
-def _matmul(b: Builder, node: Node, x: Value, y: Value) -> Ref:
+def matmul(b: Builder, node: Node, x: Value, y: Value) -> Ref:
     return _multiply(b, b.native(x), y)
 
 
@@ -61,6 +61,10 @@ def _gemm(b: Builder, node: Node, x: Value, y: Value, addend: Value | None = Non
     left = b.native(x)
     if node["transA"] and rank > 1:
         left = left.rearranged([*range(rank - 2), rank - 1, rank - 2])
+    outputs = shape_of(y)[0 if node["transB"] else 1]
+    is_bias = isinstance(addend, Constant) and addend.quantised and addend.shape == (outputs,)
+    if is_bias and isinstance(y, Constant) and node["alpha"] == node["beta"] == 1:
+        return linear(b, left, y, bool(node["transB"]), addend)  # where it can join the sums of integers
     result = _multiply(b, left, y, bool(node["transB"]))
     if node["alpha"] != 1:
         result = b.map(lambda product: product * node["alpha"], result)
@@ -71,4 +75,4 @@ def _gemm(b: Builder, node: Node, x: Value, y: Value, addend: Value | None = Non
     return b.map(lambda product, c: product + (c if node["beta"] == 1 else c * node["beta"]), result, addend)
 
 
-RULES: dict[str, Rule] = {"Gemm": _gemm, "MatMul": _matmul}
+RULES: dict[str, Rule] = {"Gemm": _gemm, "MatMul": matmul}

@@ -2,6 +2,9 @@
 
 With n channels in and out of each group, a lane's input is multiplied by n weights into n sums. The sums
 are turned within their groups and added only at the end, so the inner loop needs no shuffle.
+
+Integers are summed in float32 too, where each sum is exact. Without a second channel to pair it with, an integer
+product takes more instructions than an FMA. Only a very large window is summed in int32.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array
 from autotune.core.conv_shape import ConvShape
-from autotune.core.dtypes import INT64
+from autotune.core.dtypes import FLOAT32, INT32, INT64, DType
 from autotune.core.extents import Size
 from autotune.core.problem import Params
 from autotune.jit.function import Function, Kernel, Register, Routine
@@ -19,17 +22,22 @@ from autotune.jit.target import Target
 from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels import knobs
 from autotune.kernels.algorithm import Packing, Schedule, Work
-from autotune.kernels.layer import Epilogue, Layer, Operands
+from autotune.kernels.layer import Epilogue, Layer, Operands, Output, Storage
 from autotune.kernels.layout import LINE, Split, Step, ceil_div, round_up
 from autotune.kernels.offsets import NO_TABLE
 
 KNOBS = {"pixels": knobs.WholeRange(1, 28), "rows": knobs.SIZE, "channels": knobs.SIZE}
+EXACT_FLOAT_DEPTH = 256  # so many products of two bytes stay below 2**24
 _TAPS_HELD = 5  # weights of one kernel row that stay in registers together
 
 
 def applies(shape: ConvShape, target: Target) -> bool:
     fits = shape.group_outputs < target.lanes and target.lanes % shape.group_outputs == 0
     return shape.groups > 1 and fits and shape.group_inputs in (1, shape.group_outputs)
+
+
+def sum_type(shape: ConvShape, dtype: DType) -> DType:
+    return FLOAT32 if dtype == FLOAT32 or shape.depth <= EXACT_FLOAT_DEPTH else INT32
 
 
 def _most_pixels(shape: ConvShape, target: Target) -> int:
@@ -56,7 +64,7 @@ def defaults(shape: ConvShape, target: Target) -> dict[str, int | str]:
     return {"pixels": default_pixels(shape, target), "channels": channels, "rows": 16, "split": split}
 
 
-def schedule(shape: ConvShape, params: Params, threads: int, target: Target) -> "LanewiseSchedule":
+def schedule(shape: ConvShape, dtype: DType, params: Params, threads: int, target: Target) -> "LanewiseSchedule":
     lines = Split.by(ceil_div(shape.out_channels, LINE), ceil_div(int(params["channels"]), LINE))
     rows = Split.by(shape.batch * shape.out_height, int(params["rows"]))
     if params["split"] == "channels":
@@ -65,7 +73,7 @@ def schedule(shape: ConvShape, params: Params, threads: int, target: Target) -> 
     rows = Split.by(rows.total, rows.most, threads if params["split"] == "pixels" else ceil_div(threads, slices))
     pixels_outer = params["split"] == "pixels" or slices == 1
     pixels = fitted_pixels(shape, int(params["pixels"]), target)
-    return LanewiseSchedule(shape, pixels, lines.size * LINE, rows, pixels_outer, target.lanes)
+    return LanewiseSchedule(shape, dtype, pixels, lines.size * LINE, rows, pixels_outer, target.lanes)
 
 
 @dataclass(frozen=True)
@@ -74,15 +82,20 @@ class LanePacking(Packing):
 
     shape: tuple[int, int, int, int]
     lanes: int
+    sums: DType
+
+    @property
+    def element(self) -> DType:
+        return self.sums
 
     @property
     def count(self) -> int:
         return round_up(self.shape[0], self.lanes) * self.shape[1] * self.shape[2] * self.shape[3]
 
-    def pack(self, weights: Floats, packed: Floats) -> None:
+    def pack(self, weights: Array, packed: Array) -> None:
         channels, turns = self.shape[:2]
         channel, turn = np.ogrid[:channels, :turns]
-        padded = np.zeros((round_up(channels, self.lanes), *self.shape[1:]), np.float32)
+        padded = np.zeros((round_up(channels, self.lanes), *self.shape[1:]), packed.dtype)
         padded[:channels] = weights[channel - channel % turns + (channel + turn) % turns, channel % turns]
         by_vector = padded.reshape(-1, self.lanes, turns, self.shape[2] * self.shape[3])
         packed[:] = by_vector.transpose(0, 3, 2, 1).ravel()
@@ -99,29 +112,42 @@ class LanewiseRow(Routine):
     target_pitch: int
     residual_pitch: int
     epilogue: Epilogue
+    storage: Storage  # its weights have the type of its sums
 
     def emit(
         self, fn: Function, rows: Pointer, weights: Pointer, target: Pointer, residual: Pointer, constants: Pointer
     ) -> None:
-        shape = self.shape
+        shape, storage = self.shape, self.storage
+        weights, (target, residual) = weights.to(storage.weights), self.epilogue.typed(target, residual)
+        zero = fn.splat(0, element=storage.weights)
         for x, pixels in fn.chunks(self.width, self.pixels):
             for channel, used in fn.chunks(shape.out_channels, fn.lanes):
-                firsts = [(constants + channel).load(fn.lanes), *[fn.splat(0.0)] * (shape.group_inputs - 1)]
+                firsts = [self.epilogue.start(constants + channel, storage.weights), *[zero] * (shape.group_inputs - 1)]
                 sums = [[fn.register(first) for first in firsts] for _ in range(pixels)]
                 corner = x * (shape.stride_width * self.source_pitch) + channel // self._copies
                 for y in self._kernel_rows(fn):
                     for first, taps in fn.chunks(shape.kernel_width, _TAPS_HELD):
-                        inputs = rows.pointer(y) + corner + first * (shape.dilation_width * self.source_pitch)
+                        inputs = (
+                            rows.pointer(y).to(storage.source)
+                            + corner
+                            + first * (shape.dilation_width * self.source_pitch)
+                        )
                         tap = y * shape.kernel_width + first
                         block = weights + channel * shape.depth + tap * (shape.group_inputs * fn.lanes)
                         (self._slide if shape.group_inputs == 1 else self._turn)(inputs, block, taps, sums, used)
                         fn.settle(total for totals in sums for total in totals)
                 result, addend = target + x * self.target_pitch + channel, residual + x * self.residual_pitch + channel
-                for pixel, totals in enumerate(sums):
-                    value = self.epilogue.emit(
-                        fn, _gathered(totals), addend + pixel * self.residual_pitch, constants + channel, used
+                outputs = (
+                    Output(
+                        _gathered(totals),
+                        result + pixel * self.target_pitch,
+                        addend + pixel * self.residual_pitch,
+                        constants + channel,
+                        used,
                     )
-                    (result + pixel * self.target_pitch).store(value, used)
+                    for pixel, totals in enumerate(sums)
+                )
+                self.epilogue.store(fn, outputs)
 
     @property
     def _copies(self) -> int:
@@ -138,6 +164,8 @@ class LanewiseRow(Routine):
     def _load(self, inputs: Pointer, column: int, used: int) -> Vector:
         lanes, copies = inputs.fn.lanes, self._copies
         value = (inputs + column * self.source_pitch).load(lanes, used // copies)
+        value = value if value.element == FLOAT32 else value.converted(INT32)
+        value = value.converted(self.storage.weights)
         return value if copies == 1 else value.shuffle([lane // copies for lane in range(lanes)])
 
     def _slide(self, inputs: Pointer, block: Pointer, taps: int, sums: Sequence[Sequence[Register]], used: int) -> None:
@@ -183,13 +211,13 @@ class LanewiseRows:
     slices: int
 
     @classmethod
-    def of(cls, layer: Layer, pixels: int, channels: int, pitches: tuple[int, int, int]) -> "LanewiseRows":
+    def of(cls, layer: Layer, sums: DType, pixels: int, channels: int, pitches: tuple[int, int, int]) -> "LanewiseRows":
         shape, variants = layer.shape, []
         window = shape.window
         for count in dict.fromkeys((min(channels, shape.out_channels), (shape.out_channels - 1) % channels + 1)):
             groups = count // shape.group_outputs
             narrow = replace(window, in_channels=groups * shape.group_inputs, out_channels=count, groups=groups)
-            variants.append(LanewiseRow(narrow, shape.out_width, pixels, *pitches, layer.epilogue))
+            variants.append(LanewiseRow(narrow, shape.out_width, pixels, *pitches, layer.epilogue, layer.storage(sums)))
         return cls(tuple(variants), channels, ceil_div(shape.out_channels, channels))
 
     def call(self, fn: Function, rows: Pointer, at: Operands, part: Index) -> None:
@@ -213,7 +241,8 @@ class LanewiseKernel(Kernel):
         return self.rows.variants
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
-        layer, shape, at = self.layer, self.layer.shape, Operands.read(arguments)
+        layer, shape = self.layer, self.layer.shape
+        at = Operands.read(arguments, self.rows.variants[0].storage)
         if self.pixels_outer:
             band, part = item // self.rows.slices, item % self.rows.slices
         else:
@@ -256,6 +285,7 @@ def row_work(shape: ConvShape, pixels: int, slices: int, lanes: int) -> Work:
 @dataclass(frozen=True)
 class LanewiseSchedule(Schedule):
     shape: ConvShape
+    dtype: DType
     pixels: int
     channels: int  # in a slice
     bands: Split
@@ -264,20 +294,22 @@ class LanewiseSchedule(Schedule):
 
     @property
     def packings(self) -> tuple[LanePacking]:
-        return (LanePacking(self.shape.weight_shape, self.lanes),)
+        return (LanePacking(self.shape.weight_shape, self.lanes, sum_type(self.shape, self.dtype)),)
 
     def steps(self, layers: Sequence[Layer]) -> list[Step]:
         [layer] = layers
         pitches = layer.source.pixel, layer.target.pixel, layer.residual.pixel if layer.residual else 0
-        rows = LanewiseRows.of(layer, self.pixels, self.channels, pitches)
+        rows = LanewiseRows.of(layer, sum_type(self.shape, self.dtype), self.pixels, self.channels, pitches)
         kernel, items = LanewiseKernel(layer, rows, self.bands, self.pixels_outer), self.bands.parts * rows.slices
         return [Step(kernel, items, (NO_TABLE,), self.shape.kernel_height * INT64.bytes)]
 
     def work(self) -> Work:
         shape, slices = self.shape, ceil_div(self.shape.out_channels, self.channels)
-        return row_work(shape, self.pixels, slices, self.lanes)._replace(
-            inner_bytes=4 * shape.kernel_height * shape.in_width * self.channels,
-            block_bytes=4 * self.bands.size * shape.stride_height * shape.in_width * self.channels,
+        work = row_work(shape, self.pixels, slices, self.lanes)
+        return work._replace(
+            moves=work.moves * (1 if self.dtype == FLOAT32 else 2),  # an integer is widened and converted
+            inner_bytes=self.dtype.bytes * shape.kernel_height * shape.in_width * self.channels,
+            block_bytes=self.dtype.bytes * self.bands.size * shape.stride_height * shape.in_width * self.channels,
             tiles_per_panel=self.bands.size,
             panels_per_pass=slices,
             items=self.bands.parts * slices,

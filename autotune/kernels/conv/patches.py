@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.core.dtypes import FLOAT32, DType
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Index, Int, Pointer
 from autotune.kernels.expression import X
-from autotune.kernels.gemm.microkernel import Runs
+from autotune.kernels.gemm.runs import Runs
 from autotune.kernels.layer import Prologue
 from autotune.kernels.layout import Table
 from autotune.kernels.offsets import PIXEL_COLUMNS
@@ -24,13 +25,14 @@ def piece_table(runs: Runs, length: int) -> Table:
 
 @dataclass(frozen=True)
 class CopyPatches(Routine):
-    """For the pixels from `first` to `stop`, copy `pieces` pieces of `length` floats. `matrix` is at pixel 0's row."""
+    """For the pixels from `first` to `stop`, copy `pieces` pieces of `length` values. `matrix` is at pixel 0's row."""
 
     length: int
     pieces: int
     source_pitch: int | None
     matrix_pitch: int
     prologue: Prologue | None = None
+    element: DType = FLOAT32
 
     def emit(
         self,
@@ -43,7 +45,10 @@ class CopyPatches(Routine):
         first: Int,
         stop: Int,
     ) -> None:
-        lanes, pitch = min(fn.lanes, 1 << (self.length.bit_length() - 1)), self.source_pitch
+        lanes, pitch = (
+            min(fn.lanes * FLOAT32.bytes // self.element.bytes, 1 << (self.length.bit_length() - 1)),
+            self.source_pitch,
+        )
         with fn.loop(stop, first) as pixel, fn.loop(self.pieces) as piece:
             reads = [source + (table.int32(pixel * PIXEL_COLUMNS) if pitch is None else pixel * pitch)]
             if self.prologue:
@@ -51,8 +56,8 @@ class CopyPatches(Routine):
                 reads += [extras.pointer(n) + image * step for n, step in enumerate(self.prologue.image_pitches)]
             start = starts.int32(piece)
             reads, row = [read + start for read in reads], matrix + pixel * self.matrix_pitch + piece * self.length
-            for offset, floats in fn.chunks(self.length // lanes * lanes, 4 * lanes):
-                for vector in range(0, floats, lanes):
+            for offset, count in fn.chunks(self.length // lanes * lanes, 4 * lanes):
+                for vector in range(0, count, lanes):
                     self._move(fn, reads, row, offset + vector, lanes)
             if self.length % lanes:  # the last vector overlaps the one before, and ends where the piece does
                 self._move(fn, reads, row, self.length - lanes, lanes)

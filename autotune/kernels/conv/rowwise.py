@@ -1,6 +1,7 @@
 """Direct convolution for so few channels that they cannot fill a vector, as in an image filter.
 
 Vectors run along a row of outputs instead, across its pixels. Each lane is one channel of one pixel.
+All its tensors are float32.
 """
 
 from collections.abc import Sequence
@@ -10,12 +11,13 @@ import numpy as np
 
 from autotune.core.arrays import Floats
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32, DType
 from autotune.core.extents import is_fixed, minimum, typical
 from autotune.jit.function import Function, Kernel
 from autotune.jit.target import Target
 from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels.algorithm import Packing, Schedule, Work
-from autotune.kernels.layer import Layer, Operands
+from autotune.kernels.layer import Layer, Operands, Storage
 from autotune.kernels.layout import Split, Step, ceil_div, round_up
 from autotune.kernels.offsets import NO_TABLE
 
@@ -27,9 +29,9 @@ _SEGMENT_PIXELS = 3072  # of a row, in an item. A multiple of every block's
 _PRODUCTS_AN_ITEM = 2**17
 
 
-def applies(shape: ConvShape) -> bool:
+def applies(shape: ConvShape, dtype: DType) -> bool:
     is_narrow = shape.group_inputs * shape.out_channels <= _MOST_PAIRS
-    return is_narrow and shape.taps > 1 and shape.stride_width * shape.in_channels <= _MOST_STEP
+    return dtype == FLOAT32 and is_narrow and shape.taps > 1 and shape.stride_width * shape.in_channels <= _MOST_STEP
 
 
 def schedule(shape: ConvShape, threads: int, target: Target) -> "RowwiseSchedule":
@@ -76,7 +78,7 @@ class RowwiseKernel(Kernel):
     bands: Split
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
-        shape, at = self.layer.shape, Operands.read(arguments)
+        shape, at = self.layer.shape, Operands.read(arguments, Storage())
         segments = ceil_div(shape.out_width, _SEGMENT_PIXELS)
         block = _SUMS // shape.out_channels * fn.lanes
         first, stop = self.bands.bounds(item)

@@ -9,7 +9,8 @@ from autotune.jit.function import Function, Kernel, Routine
 from autotune.jit.target import Target
 from autotune.jit.values import Index, Int, Pointer
 from autotune.kernels.gemm.blocking import Grid, Product, Tiling, default_tile
-from autotune.kernels.gemm.microkernel import Runs, Tile
+from autotune.kernels.gemm.microkernel import Tile
+from autotune.kernels.gemm.runs import Runs
 from autotune.kernels.knobs import pair
 from autotune.kernels.layer import Operands
 from autotune.kernels.layout import Step, ceil_div

@@ -1,24 +1,27 @@
 """A matrix product as register tiles and panels of weights: the loops that all four algorithms share."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array
 from autotune.core.conv_shape import ConvShape
-from autotune.core.dtypes import INT32
+from autotune.core.dtypes import FLOAT32, INT32, DType
 from autotune.core.extents import typical
 from autotune.jit.function import Function
 from autotune.jit.target import Target
 from autotune.jit.values import Index, Int, Pointer, choose, equal
 from autotune.kernels.algorithm import Packing, Work
-from autotune.kernels.gemm.microkernel import Runs, Tile
+from autotune.kernels.gemm.dots import Dot, dot_for
+from autotune.kernels.gemm.microkernel import Tile
+from autotune.kernels.gemm.runs import Runs
 from autotune.kernels.knobs import pair
 from autotune.kernels.layer import Layer, Operands
-from autotune.kernels.layout import LINE, Split, ceil_div
+from autotune.kernels.layout import Split, ceil_div, per_line
 from autotune.kernels.offsets import PIXEL_COLUMNS
 
 # Tiles that keep the FMA units busy without a spill, the usual winner first.
@@ -40,15 +43,36 @@ class Tiling:
     channels: int
     width: int
     lanes: int
+    dot: Dot = Dot()
+    slots: float = 1  # that one of its steps takes
 
     @classmethod
-    def of(cls, rows: int, channels: int, tile: int | str, target: Target) -> Self | None:
-        """None if the tile's sums, one row of weights and one input do not fit the registers."""
+    def of(cls, rows: int, channels: int, tile: int | str, target: Target, dtype: DType = FLOAT32) -> Self | None:
+        """None if the tile's sums, one row of weights and one input do not fit the registers.
+
+        Where integers need more registers than that, the tile loses rows.
+        """
         height, vectors = pair(tile)
         vectors = min(vectors, target.vectors(channels))
         if height * vectors + (vectors if height > 1 else 1) + 1 > target.registers:
             return None
-        return cls(Split.by(rows, height), channels, vectors * target.lanes, target.lanes)
+        dot = dot_for(dtype, target, typical(rows))
+        height = max(1, min(height, (target.registers - dot.registers(vectors, target)) // vectors))
+        return cls(Split.by(rows, height), channels, vectors * target.lanes, target.lanes, dot, dot.slots(target))
+
+    def runs_of(self, layer: Layer) -> Runs:
+        """For a tile that reads the layer's source. Integers are packed tap by tap, wherever those may lie."""
+        return Runs.of(layer, joins_taps=self.dot.sums == FLOAT32)
+
+    def packing(self, shape: ConvShape, length: int, calls: int = 1) -> "PanelPacking":
+        """For a reduction in runs of `length`, which takes so many calls of a tile."""
+        if self.dot.sums == FLOAT32:  # they lie alike however they are cut, so more schedules can share them
+            length, calls = shape.depth, 1
+        return PanelPacking(shape.weight_shape, shape.groups, self.width, self.dot, length, calls)
+
+    def input_vectors(self, count: int) -> int:
+        """How many registers so many inputs fill."""
+        return ceil_div(count * self.dot.source.bytes, self.lanes * FLOAT32.bytes)
 
     def most_rows(self, grid: "Grid") -> int:
         """In one of the grid's items."""
@@ -64,32 +88,33 @@ class Tiling:
 
     def work(self, depth: int, repeats: int = 1) -> Work:
         """Of `repeats` such products."""
-        vectors, steps = ceil_div(self.channels, self.lanes), depth * repeats
+        vectors, steps = ceil_div(self.channels, self.lanes), ceil_div(depth, self.dot.group) * repeats
+        block_bytes = self.dot.read_size(Runs(depth, group=self.dot.group), self.width) * self.dot.weights.bytes
         # A tile with few sums waits for each one's previous FMA: eight must be in flight.
         slots = sum(
-            panels * max(self.rows.total * ceil_div(width, self.lanes), 8 * self.rows.parts)
+            panels * max(self.rows.total * ceil_div(width, self.lanes) * self.slots, 8 * self.rows.parts)
             for panels, width in ((self.panels - 1, self.width), (1, self.last_width))
         )
         return Work(
-            fmas=self.rows.total * vectors * steps,
-            fma_slots=slots * steps,
+            fmas=round(self.rows.total * vectors * steps * self.slots),
+            fma_slots=round(slots * steps),
             loads=(self.rows.total * self.panels + self.rows.parts * vectors) * steps,
             calls=self.rows.parts * self.panels * repeats,
             stores=self.rows.total * vectors * repeats,
-            weight_bytes=4 * self.panels * self.width * steps,
+            weight_bytes=self.panels * block_bytes * repeats,
             tile_rows=self.rows.size,
             tile_vectors=self.width // self.lanes,
-            inner_bytes=4 * depth * self.width,
+            inner_bytes=block_bytes,
         )
 
 
-def default_tile(rows: int, channels: int, target: Target) -> str:
+def default_tile(rows: int, channels: int, target: Target, dtype: DType = FLOAT32) -> str:
     """The good tile that wastes least on this product."""
     if rows <= 2:  # nothing to reuse, so read the weights in long lines
-        return f"{rows}x{min(8 if rows == 1 else 4, 64 // target.lanes)}"
+        return f"{rows}x{min(8 if rows == 1 and dtype == FLOAT32 else 4, 64 // target.lanes)}"
 
     def cost(tile: str) -> float:
-        tiling = Tiling.of(rows, channels, tile, target)
+        tiling = Tiling.of(rows, channels, tile, target, dtype)
         assert tiling
         work = tiling.work(1)
         return max(work.fma_slots, work.loads * 1.1) * (1 + 0.02 * GOOD_TILES[target.isa].index(tile))
@@ -99,18 +124,44 @@ def default_tile(rows: int, channels: int, target: Target) -> str:
 
 @dataclass(frozen=True)
 class PanelPacking(Packing):
-    """Weights as `[group][panel][kernel row][kernel column][input channel][width]`, the last panel padded."""
+    """Weights as `[group][panel][call]`, the last panel padded. Each is one of the `dot`'s blocks.
+
+    The reduction goes by `[kernel row][kernel column][input channel]`, in runs of `length`.
+    """
 
     shape: tuple[int, int, int, int]
     groups: int
     width: int
+    dot: Dot
+    length: int
+    calls: int
+
+    @property
+    def element(self) -> DType:
+        return self.dot.weights
+
+    @property
+    def _runs(self) -> Runs:
+        count = math.prod(self.shape[1:]) // (self.length * self.calls)
+        return Runs(self.length, ((count, 0),), group=self.dot.group)
+
+    @property
+    def _panels(self) -> int:
+        return self.groups * ceil_div(self.shape[0] // self.groups, self.width)
 
     @property
     def count(self) -> int:
-        outputs, inputs, height, width = self.shape
-        return self.groups * ceil_div(outputs // self.groups, self.width) * self.width * inputs * height * width
+        return self._panels * self.calls * self.dot.block_size(self._runs, self.width)
 
-    def pack(self, weights: Floats, packed: Floats) -> None:
+    def pack(self, weights: Array, packed: Array) -> None:
+        if self.dot.group == 1:
+            self._transpose(weights, packed)
+            return
+        blocks = np.empty((self._panels * self.calls, self._runs.count, self.length, self.width), packed.dtype)
+        self._transpose(weights, blocks)
+        self.dot.pack(blocks, packed.reshape(len(blocks), -1))
+
+    def _transpose(self, weights: Array, packed: Array) -> None:
         grouped = weights.reshape(self.groups, -1, *self.shape[1:])
         whole, rest = divmod(grouped.shape[1], self.width)
         panels = packed.reshape(self.groups, -1, *self.shape[2:], self.shape[1], self.width)
@@ -136,16 +187,21 @@ class Product:
     sharers: int  # tiles that share the fetching of the next panel
 
     @classmethod
-    def of(cls, tiling: Tiling, tile: Tile, sharers: int, weight_floats: int) -> Self:
-        """At small batches weights come from memory, so each tile fetches its share of the next panel."""
-        if tiling.rows.total == 1 and tile.runs.length >= 16 * _STREAMS:
+    def of(cls, tiling: Tiling, tile: Tile, sharers: int, weight_count: int) -> Self:
+        """The tile takes the tiling's arithmetic.
+
+        At small batches weights come from memory, so each tile fetches its share of the next panel.
+        """
+        dot = tiling.dot
+        tile = replace(tile, dot=dot, runs=replace(tile.runs, group=dot.group))
+        if tiling.rows.total == 1 and tile.runs.steps >= 16 * _STREAMS and not dot.has_correction:
             # Nothing is reused, and the hardware fetches several streams faster than it does one.
             return cls(tiling, replace(tile, runs=replace(tile.runs, streams=_STREAMS)), sharers)
-        lines = ceil_div(tile.runs.unroll * tiling.width, LINE * sharers)
-        worthwhile = lines <= _MOST_PREFETCHES and weight_floats > 2048
-        if not worthwhile:
-            return cls(tiling, tile, sharers)
-        step = ceil_div(tile.runs.unroll * tiling.width, sharers) if tile.rows > 10 and tile.source_pitch is None else 0
+        product = cls(tiling, tile, sharers)
+        lines = ceil_div(product._fetched_a_turn, per_line(dot.weights))
+        if lines > _MOST_PREFETCHES or weight_count <= 2048:
+            return product
+        step = product._fetched_a_turn if tile.rows > 10 and tile.source_pitch is None else 0
         return cls(tiling, replace(tile, prefetches=lines, fixed_step=step), sharers)
 
     @classmethod
@@ -156,6 +212,24 @@ class Product:
         pitches = source_pitch, layer.pitch(layer.target), layer.pitch(layer.residual)
         tile = Tile(tiling.rows.most, tiling.width, tiling.width, runs, *pitches, layer.epilogue, 0, partial_pitch)
         return cls.of(tiling, tile, sharers, layer.shape.weight_count)
+
+    @property
+    def block_size(self) -> int:
+        """Of the weights for one call of a tile."""
+        return self.tile.dot.block_size(self.tile.runs, self.tiling.width)
+
+    @property
+    def _turns(self) -> int:
+        """Of a tile's inner loop."""
+        return self.tile.runs.count * self.tile.runs.steps // self.tile.dot.unroll(self.tile.runs)
+
+    @property
+    def _fetched_a_turn(self) -> int:
+        """How far each turn moves on in the next block, so that the sharers cover it."""
+        dot, runs = self.tile.dot, self.tile.runs
+        if dot.has_correction:
+            return ceil_div(dot.read_size(runs, self.tiling.width), self._turns * self.sharers)
+        return ceil_div(runs.unroll * self.tiling.width * dot.group, self.sharers)
 
     @property
     def heights(self) -> Sequence[int]:
@@ -198,8 +272,8 @@ class Product:
         self, fn: Function, at: Operands, tiles: tuple[Index, Index], width: int, ahead: Pointer, carry: Carry | None
     ) -> None:
         (first, stop), rows, tile = tiles, self.tiling.rows, self.tile
-        step = ceil_div(tile.runs.unroll * self.tiling.width, self.sharers)
-        share = step * (tile.runs.depth // tile.runs.unroll)
+        step = self._fetched_a_turn
+        share = step * self._turns
         carry = carry or Carry(fn.null, 0, 0)
         with fn.loop(stop, first) as index:
             row = rows.start(index)

@@ -1,15 +1,14 @@
 """An expression of strided operands, element by element. Copies, transposes and broadcasts are all this."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.core.dtypes import FLOAT32, DType
+from autotune.core.dtypes import FLOAT32, UINT8, DType
 from autotune.core.extents import is_fixed, large
 from autotune.jit.function import Function, Kernel
 from autotune.jit.target import Target
-from autotune.jit.values import Int, Pointer, Vector
-from autotune.kernels.conversions import narrowed, widened
+from autotune.jit.values import Int, Pointer, Vector, joined
+from autotune.kernels.conversions import narrowed
 from autotune.kernels.expression import Expr
 from autotune.kernels.layout import LINE, Step
 from autotune.kernels.nest import Axis, Nest, load_strided, moved, simplified
@@ -19,18 +18,22 @@ _SHORTEST_TURNED = 5
 _LINES_AHEAD = 3
 
 
-def evaluate(fn: Function, expr: Expr, at: Sequence[Pointer], axis: Axis, lanes: int, used: int) -> Vector:
-    """`expr` over `used` elements along `axis`. Its operands follow the target in `at`."""
+def evaluate(
+    fn: Function, expr: Expr, at: Sequence[Pointer], axis: Axis, lanes: int, used: int, element: DType | None = None
+) -> Vector:
+    """`expr` over `used` elements along `axis`, as stored in `element`. Its operands follow the target in `at`."""
+    return expr.emit(
+        fn, lambda number: load_strided(at[number + 1], axis.strides[number + 1], lanes, used), lanes, element
+    )
 
-    def load(number: int) -> Vector:
-        value = load_strided(at[number + 1], axis.strides[number + 1], lanes, used)
-        return value if value.element == fn.element else widened(value)
 
-    return expr.emit(fn, load, lanes)
-
-
-def _operands(arguments: Pointer, stored: Sequence[DType]) -> list[Pointer]:
+def typed_operands(arguments: Pointer, stored: Sequence[DType]) -> list[Pointer]:
     return [arguments.pointer(number).to(element) for number, element in enumerate(stored)]
+
+
+def _stored_lanes(lanes: int, element: DType) -> int:
+    """How many results are worked out together. Bytes fill a register, which packs them and looks them up faster."""
+    return lanes * FLOAT32.bytes if element == UINT8 else lanes
 
 
 def _as_stored(value: Vector, target: Pointer) -> Vector:
@@ -46,12 +49,11 @@ class MapKernel(Kernel):
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         axis = self.nest.axes[-1]
-        for at, count in self.nest.visit(fn, _operands(arguments, self.stored), item):
-            lanes = min(fn.lanes, 1 << (count - 1).bit_length())
-            compute = functools.partial(evaluate, fn, self.expr, axis=axis, lanes=lanes)
+        for at, count in self.nest.visit(fn, typed_operands(arguments, self.stored), item):
+            lanes = min(_stored_lanes(fn.lanes, at[0].element), 1 << (count - 1).bit_length())
             for start in range(0, count, lanes):
                 place, used = moved(at, axis, start), min(lanes, count - start)
-                place[0].store(_as_stored(compute(place, used=used), place[0]), used)
+                place[0].store(evaluate(fn, self.expr, place, axis, lanes, used, place[0].element), used)
 
 
 @dataclass(frozen=True)
@@ -66,14 +68,10 @@ class InterleaveKernel(Kernel):
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         axis, count = self.nest.axes[-1], self.parts.extent
-        for at, used in self.nest.visit(fn, _operands(arguments, self.stored), item):
-            runs = [evaluate(fn, self.expr, moved(at, self.parts, part), axis, fn.lanes, used) for part in range(count)]
-            runs = [_as_stored(run, at[0]) for run in runs]
-            while len(runs) > 1:
-                runs = [
-                    a.shuffle(range(2 * a.lanes), b) for a, b in zip(runs[::2], [*runs[1::2], runs[0]], strict=False)
-                ]
-            at[0].store(runs[0].shuffle([part * fn.lanes + lane for lane in range(used) for part in range(count)]))
+        for at, used in self.nest.visit(fn, typed_operands(arguments, self.stored), item):
+            places = [moved(at, self.parts, part) for part in range(count)]
+            runs = joined([evaluate(fn, self.expr, place, axis, fn.lanes, used, at[0].element) for place in places])
+            at[0].store(runs.shuffle([part * fn.lanes + lane for lane in range(used) for part in range(count)]))
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ class TransposeKernel(Kernel):
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         long = self.nest.axes[-1]
-        for at, count in self.nest.visit(fn, _operands(arguments, self.stored), item):
+        for at, count in self.nest.visit(fn, typed_operands(arguments, self.stored), item):
             for line, line_count in fn.chunks(self.short.extent, LINE):
                 self._prefetch(fn, moved(at, self.short, line), line_count)
                 for first, length in fn.chunks(count, fn.lanes):
@@ -175,6 +173,9 @@ def map_step(
         return Step(TransposeKernel(expr, nest, short, stored, element), nest.items)
     width = 1
     if axes and axes[-1].strides[0] == 1:
-        width = target.lanes * (2 if expr.size < 12 and set(axes[-1].strides) <= {0, 1} else 1)
+        is_dense = set(axes[-1].strides) <= {0, 1}
+        width = target.lanes * (2 if expr.size < 12 and is_dense else 1)
+        if is_dense:
+            width = max(width, _stored_lanes(target.lanes, stored[0]))
     nest = Nest.of(axes, len(strides), width)
     return Step(MapKernel(expr, nest, stored, element), nest.items)

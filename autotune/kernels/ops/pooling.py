@@ -1,4 +1,7 @@
-"""Max and average pools, one axis after the other. Windows are clipped, so a border is never read."""
+"""Max and average pools, one axis after the other. Windows are clipped, so a border is never read.
+
+A maximum may be of bytes.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,15 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.core.conv_shape import ConvShape
-from autotune.core.dtypes import FLOAT32, INT64
+from autotune.core.dtypes import FLOAT32, INT64, DType
 from autotune.core.extents import minimum, typical
 from autotune.jit.function import Function, Kernel, Routine
 from autotune.jit.values import Index, Int, Pointer, Vector, choose
-from autotune.kernels.layout import LINE, AnyTable, Split, Step, Table, View, ceil_div, round_up, table_of
+from autotune.kernels.layout import LINE, AnyTable, Split, Step, Table, View, ceil_div, per_line, round_up, table_of
 from autotune.kernels.ops.reduction import IDENTITY, ReductionKind, combine
 
 _FLOATS_AN_ITEM = 8192
-_CHANNELS = 4 * LINE  # pooled together, so that a line of column results stays in L1
+_LINES = 4  # of channels that are pooled together, so that a row of column results stays in L1
 _FEW_CHANNELS = 8
 _SHORTEST_RUN = 4
 _FLAT_VECTORS = 4  # side by side, so that none waits for its own last result
@@ -32,60 +35,75 @@ class PoolRow(Routine):
     shape: ConvShape
     source_pitch: int
     target_pitch: int
+    element: DType = FLOAT32
+
+    @property
+    def _channels(self) -> int:
+        return _LINES * per_line(self.element)
 
     @property
     def _line_pitch(self) -> int:
         channels = self.shape.in_channels
-        return channels if self.is_flat else min(_CHANNELS, round_up(channels, LINE))
+        return channels if self.is_flat else min(self._channels, round_up(channels, per_line(self.element)))
+
+    def _lanes(self, fn: Function) -> int:
+        return fn.lanes * FLOAT32.bytes // self.element.bytes
+
+    def _identity(self, fn: Function, lanes: int) -> Vector:
+        return fn.splat(IDENTITY[self.kind] if self.element == FLOAT32 else 0, lanes)
 
     @property
     def is_flat(self) -> bool:
         """Whether vectors run along the row, across pixels, since the channels are too few to fill them."""
-        return self.shape.in_channels < _FEW_CHANNELS and self.source_pitch == self.shape.in_channels
+        return (
+            self.element == FLOAT32
+            and self.shape.in_channels < _FEW_CHANNELS
+            and self.source_pitch == self.shape.in_channels
+        )
 
     @property
-    def line_floats(self) -> int:
-        floats = (self.shape.pad_left + self.shape.in_width + self.shape.pad_right) * self._line_pitch
-        return round_up(floats, LINE) + LINE if self.is_flat else floats  # a flat line is read in whole vectors
+    def line_size(self) -> int:
+        count = (self.shape.pad_left + self.shape.in_width + self.shape.pad_right) * self._line_pitch
+        return round_up(count, LINE) + LINE if self.is_flat else count  # a flat line is read in whole vectors
 
     def emit(self, fn: Function, rows: Pointer, count: Int, target: Pointer, scales: Pointer, line: Pointer) -> None:
-        shape, pitch = self.shape, self._line_pitch
+        shape, pitch, lanes = self.shape, self._line_pitch, self._lanes(fn)
         for first, pad in (0, shape.pad_left), (shape.pad_left + shape.in_width, shape.pad_right):
-            for start, used in fn.chunks(pad * pitch, fn.lanes):
-                (line + first * pitch + start).store(fn.splat(IDENTITY[self.kind]), used)
+            for start, used in fn.chunks(pad * pitch, lanes):
+                (line + first * pitch + start).store(self._identity(fn, lanes), used)
         if self.is_flat:
             self._down_flat(fn, rows, count, line + shape.pad_left * pitch)
             self._across_flat(fn, line, target, scales)
             return
-        for first_channel, channels in fn.chunks(shape.in_channels, _CHANNELS):
+        for first_channel, channels in fn.chunks(shape.in_channels, self._channels):
             self._down(fn, rows, count, line + shape.pad_left * pitch, first_channel, channels)
             self._across(fn, line, target + first_channel, scales, channels)
 
     def _down(self, fn: Function, rows: Pointer, count: Int, line: Pointer, first: Index, channels: int) -> None:
         # A repeated row does not change a maximum, so a small one needs no loop.
-        height = self.shape.kernel_height
+        height, lanes = self.shape.kernel_height, self._lanes(fn)
         held = rows.pointers(height) if self.kind == "max" and height <= 3 else []
         with fn.loop(self.shape.in_width) as x:
-            for channel in range(0, channels, fn.lanes):
-                offset, used = x * self.source_pitch + first + channel, min(fn.lanes, channels - channel)
+            for channel in range(0, channels, lanes):
+                offset, used = x * self.source_pitch + first + channel, min(lanes, channels - channel)
 
                 def load(y: Index, offset: Index = offset, used: int = used) -> Vector:
-                    return ((held[y] if held and isinstance(y, int) else rows.pointer(y)) + offset).load(fn.lanes, used)
+                    return ((held[y] if held and isinstance(y, int) else rows.pointer(y)) + offset).load(lanes, used)
 
                 (line + x * self._line_pitch + channel).store(self._fold(fn, len(held) or count, load))
 
     def _across(self, fn: Function, line: Pointer, target: Pointer, scales: Pointer, channels: int) -> None:
-        shape, pitch = self.shape, self._line_pitch
+        shape, pitch, lanes = self.shape, self._line_pitch, self._lanes(fn)
         with fn.loop(shape.out_width) as x:
-            for channel in range(0, channels, fn.lanes):
+            for channel in range(0, channels, lanes):
 
                 def load(tap: Index, window: Pointer = line + x * (shape.stride_width * pitch) + channel) -> Vector:
-                    return (window + tap * (shape.dilation_width * pitch)).load(fn.lanes)
+                    return (window + tap * (shape.dilation_width * pitch)).load(lanes)
 
                 value = self._fold(fn, shape.kernel_width, load)
                 if self.kind == "sum":
-                    value *= (scales + x).broadcast(fn.lanes)
-                (target + x * self.target_pitch + channel).store(value, min(fn.lanes, channels - channel))
+                    value *= (scales + x).broadcast(lanes)
+                (target + x * self.target_pitch + channel).store(value, min(lanes, channels - channel))
 
     def _down_flat(self, fn: Function, rows: Pointer, count: Int, line: Pointer) -> None:
         for start, used in fn.chunks(self.shape.in_width * self.source_pitch, _FLAT_VECTORS * fn.lanes):
@@ -136,7 +154,7 @@ class PoolRow(Routine):
     def _fold(self, fn: Function, count: Index, load: Callable[[Index], Vector], lanes: int | None = None) -> Vector:
         if isinstance(count, int) and count <= 5:
             return combine(self.kind, [load(index) for index in range(count)])
-        total = fn.register(fn.splat(IDENTITY[self.kind], lanes))
+        total = fn.register(self._identity(fn, lanes or self._lanes(fn)))
         with fn.loop(count) as index:
             total.set(combine(self.kind, [total.value, load(index)]))
         return total.value
@@ -156,6 +174,7 @@ class PoolKernel(Kernel):
     source: View
     target: View
     bands: Split
+    element: DType
 
     @property
     def callees(self) -> tuple[Routine, ...]:
@@ -163,7 +182,7 @@ class PoolKernel(Kernel):
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
         shape, (target, source, windows, scales) = self.row.shape, arguments.pointers(4)
-        rows, (first, stop) = scratch + self.row.line_floats, self.bands.bounds(item)
+        rows, (first, stop) = scratch + self.row.line_size, self.bands.bounds(item)
         with fn.loop(stop, first) as index:
             image, y = index // shape.out_height, index % shape.out_height
             top, count = windows.int32(y * 2), windows.int32(y * 2 + 1)
@@ -175,13 +194,16 @@ class PoolKernel(Kernel):
 
 
 def pool_step(
-    kind: ReductionKind, shape: ConvShape, scales: AnyTable, source: View, target: View, threads: int
+    kind: ReductionKind, shape: ConvShape, scales: AnyTable, source: View, target: View, threads: int, element: DType
 ) -> Step:
     """The operands are the target and the source. Every window must cover a real row."""
-    row = PoolRow(kind, shape, source.pixel, target.pixel)
+    row = PoolRow(kind, shape, source.pixel, target.pixel, element)
     rows_an_item = max(1, _FLOATS_AN_ITEM // max(typical(shape.in_width * shape.in_channels), 1))
     bands = Split.by(shape.batch * shape.out_height, rows_an_item, threads)
-    scratch_bytes = row.line_floats * FLOAT32.bytes + shape.kernel_height * INT64.bytes
+    scratch_bytes = row.line_size * element.bytes + shape.kernel_height * INT64.bytes
     return Step(
-        PoolKernel(row, source, target, bands), bands.parts, (table_of(_real_rows, shape), scales), scratch_bytes
+        PoolKernel(row, source, target, bands, element),
+        bands.parts,
+        (table_of(_real_rows, shape), scales),
+        scratch_bytes,
     )

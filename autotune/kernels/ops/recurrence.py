@@ -7,14 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.core.arrays import Floats
+from autotune.core.conv_shape import ConvShape
 from autotune.core.dtypes import FLOAT32
 from autotune.core.extents import Size, typical
 from autotune.jit.function import Function, Kernel, Routine
 from autotune.jit.target import Target
 from autotune.jit.values import Index, Int, Pointer, Vector, choose
 from autotune.kernels.expression import Expr, operand
-from autotune.kernels.gemm.blocking import PanelPacking, Product, Tiling, default_tile
-from autotune.kernels.gemm.microkernel import Runs, Tile
+from autotune.kernels.gemm.blocking import Product, Tiling, default_tile
+from autotune.kernels.gemm.microkernel import Tile
+from autotune.kernels.gemm.runs import Runs
 from autotune.kernels.layer import Operands
 from autotune.kernels.layout import LINE, Step, ceil_div, round_up
 from autotune.kernels.nest import load_strided
@@ -177,7 +179,9 @@ def recurrence_step(
         products.append(
             Product(tiling, Tile(tiling.rows.most, tiling.width, tiling.width, Runs(hidden), pitch, pitch), 1)
         )
-        packing = PanelPacking((directions * channels, hidden, 1, 1), directions, tiling.width)
+        packing = tiling.packing(
+            ConvShape(1, directions * hidden, 1, 1, directions * channels, groups=directions), hidden
+        )
         tables.append(np.empty(packing.count, np.float32))
         packing.pack(weights[:, update.gates.start : update.gates.stop].reshape(packing.shape), tables[-1])
     rows = products[0].tiling.rows

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.core.dtypes import DType
 from autotune.core.extents import is_fixed, minimum
 from autotune.jit.function import Function, Kernel
 from autotune.jit.target import Target
@@ -12,7 +13,7 @@ from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels.expression import Expr
 from autotune.kernels.layout import Step, ceil_div
 from autotune.kernels.nest import Axis, Nest, moved, simplified
-from autotune.kernels.ops.elementwise import evaluate
+from autotune.kernels.ops.elementwise import evaluate, typed_operands
 
 ReductionKind = Literal["sum", "max"]
 IDENTITY: dict[ReductionKind, float] = {"sum": 0.0, "max": -math.inf}
@@ -33,9 +34,10 @@ class ReduceKernel(Kernel):
     nest: Nest  # over the results
     reduced: tuple[Axis, ...]
     horizontal: bool  # vectors run along the last reduced axis, not along the results
+    stored: tuple[DType, ...]
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
-        for at, count in self.nest.visit(fn, arguments.pointers(len(self.nest.axes[-1].strides)), item):
+        for at, count in self.nest.visit(fn, typed_operands(arguments, self.stored), item):
             totals = [self._across(fn, at)] if self.horizontal else self._down(fn, at, count)
             for start, total in zip(range(0, count, fn.lanes), totals, strict=True):
                 result = self.finish.emit(fn, [total].__getitem__, total.lanes)
@@ -108,8 +110,9 @@ def reduce_step(
     shape: Sequence[int],
     strides: Sequence[Sequence[int]],
     target: Target,
+    stored: Sequence[DType],
 ) -> Step:
-    """The first row of `strides` is the result's, with zeros for the axes to reduce."""
+    """The first of the `strides` and of the `stored` types are the result's, with zeros for the axes to reduce."""
     axes = [Axis(extent, tuple(steps)) for extent, *steps in zip(shape, *strides, strict=True)]
     kept = simplified([axis for axis in axes if axis.strides[0] != 0])
     reduced = simplified([axis for axis in axes if axis.strides[0] == 0], leader=1)
@@ -118,4 +121,4 @@ def reduce_step(
     if kept and not horizontal and kept[-1].strides[0] == 1:
         width = target.lanes * (4 if kept[-1].strides[1] == 1 and expr.size < 12 else 1)
     nest = Nest.of(kept, len(strides), width, cost=math.prod(axis.extent for axis in reduced))
-    return Step(ReduceKernel(kind, expr, finish, nest, tuple(reduced), horizontal), nest.items)
+    return Step(ReduceKernel(kind, expr, finish, nest, tuple(reduced), horizontal, tuple(stored)), nest.items)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from autotune.core.extents import Size, minimum
 from autotune.jit.function import Function, Kernel, Register
+from autotune.jit.integers import ROUNDER
 from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels.layout import Step, View
 
 _VECTORS = 8  # of channels that are summed together
-_ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, with ties to even
 _MOST_SAMPLES = 2.0**20  # along one side of a bin
 MOST_SIDE = 2**22 - 4  # of an image whose coordinates that rounding can take
 
@@ -36,7 +36,7 @@ def _within(at: Vector, low: Vector | float, high: Vector | float) -> Vector:
 
 
 def _linear_taps(at: Vector) -> list[_Tap]:
-    nearest = at + _ROUNDER - _ROUNDER
+    nearest = at + ROUNDER - ROUNDER
     low = nearest.if_above(at, nearest - 1.0, nearest)
     return [_Tap(low.as_index(), 1.0 - (at - low)), _Tap(low.as_index() + 1, at - low)]
 
@@ -87,7 +87,7 @@ class GridSampleKernel(Kernel):
     def _taps(self, at: Vector, side: Index) -> list[_Tap]:
         at = _within(at, -2.0, at.fn.splat(side + 1, 1))
         if self.is_nearest:
-            return [_Tap((at + _ROUNDER - _ROUNDER).as_index(), at.fn.splat(1.0, 1))]
+            return [_Tap((at + ROUNDER - ROUNDER).as_index(), at.fn.splat(1.0, 1))]
         return _linear_taps(at)
 
 
@@ -135,7 +135,7 @@ class RoiAlignKernel(Kernel):
         if self.samples:
             return side.fn.splat(self.samples, 1)
         side = _within(side, 0.0, _MOST_SAMPLES)
-        nearest = side + _ROUNDER - _ROUNDER
+        nearest = side + ROUNDER - ROUNDER
         return nearest.if_below(side, nearest + 1.0, nearest)
 
 

@@ -40,7 +40,7 @@ def _biased(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + per_channel(bias, y.ndim)
 
 
-def _conv(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+def convolve(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
     w = window(node.attributes, x.shape[2:], weights.shape[2:])
     groups = node["group"]
     if x.shape[1] != weights.shape[1] * groups or len(weights) % groups:
@@ -141,7 +141,7 @@ def _max_unpool(node: Node, x: Array, indices: Array, shape: Array | None = None
 KERNELS: dict[str, NumpyFunction] = {
     "AveragePool": arithmetic(_average_pool),
     "Col2Im": arithmetic(_columns_to_image),
-    "Conv": arithmetic(_conv),
+    "Conv": arithmetic(convolve),
     "ConvTranspose": arithmetic(_conv_transpose),
     "LpPool": arithmetic(_lp_pool),
     "MaxPool": _max_pool,

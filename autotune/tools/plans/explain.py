@@ -9,7 +9,7 @@ from autotune.core.problem import TIE, SizedProblem
 from autotune.core.rows import Row
 from autotune.core.trial import Trial, sound
 from autotune.files.access import StrPath
-from autotune.kernels.registry import ALGORITHMS, problem_refusal
+from autotune.kernels.registry import ALGORITHMS, refusal
 from autotune.plan.lookup import places_of
 from autotune.plan.plan import Plan, PlanLayer, grouped
 from autotune.tools.plans.trials import trials_for
@@ -49,7 +49,7 @@ class _PlanTrials:
             if name not in ALGORITHMS:
                 outcome = "chosen"
                 reason = "this release has no such algorithm, so defaults run instead"
-            elif refused := problem_refusal(name, entry.constrained_problem):
+            elif refused := refusal(name, entry.constrained_problem):
                 outcome = "not applicable"
                 reason = refused
             elif name == chosen:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.core.problem import SizedProblem
-from autotune.kernels.registry import ALGORITHMS, problem_refusal
+from autotune.kernels.registry import ALGORITHMS, refusal
 from autotune.tools.report.evidence import Evidence, timed
 from autotune.tools.report.runs import NO_WAYS, LayerRun, Ways, layer_count
 
@@ -86,5 +86,5 @@ def _alone(name: str, runs: Sequence[LayerRun], bests: _Bests) -> Alone:
             else:
                 stand_in_ms += min(bests[problem].values())
                 layers = (layer for layer in run.layers if layer.shape in problem.chain)
-                refusals += (problem_refusal(name, layer.constrained_problem) is not None for layer in layers)
+                refusals += (refusal(name, layer.constrained_problem) is not None for layer in layers)
     return Alone(name, own_ms, stand_in_ms, own, refusals.count(True), refusals.count(False))

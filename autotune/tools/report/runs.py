@@ -82,7 +82,7 @@ def faults(runs: Sequence[LayerRun], isa: str) -> list[tuple[LayerRun, str]]:
     target = named_target(isa)
     for run in runs:
         try:
-            schedule(run.problem.chain, run.first.config, target)
+            schedule(run.problem, run.first.config, target)
         except AutotuneError as error:
             found.append((run, str(error)))
     return found

@@ -16,14 +16,17 @@ from typing import Any
 
 import numpy as np
 
+from autotune.core.arrays import Array
+from autotune.core.dtypes import FLOAT32
 from autotune.core.problem import SizedProblem
 from autotune.core.trial import DISTURBED, ESTIMATED, Reading, Status, Trial
 from autotune.costmodel.candidates import Candidate
 from autotune.energy.observer import EnergyObserver
 from autotune.jit.function import Routine
 from autotune.jit.library import Library
+from autotune.kernels.algorithm import Packing
 from autotune.kernels.expression import X
-from autotune.kernels.layout import LINE, Step, round_up
+from autotune.kernels.layout import LINE_BYTES, Step, round_up
 from autotune.kernels.ops.elementwise import map_step
 from autotune.kernels.registry import ALGORITHMS
 from autotune.runtime import memory
@@ -31,7 +34,7 @@ from autotune.runtime.thread_pool import Call, StepTable, ThreadPool, scratch_fo
 from autotune.system.isolation import Beat, Died, isolated, patience_for
 from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.load_monitor import TRIES_A_ROUND, WAKE_MS, LoadMonitor
-from autotune.tuning.measure.verify import Fixture, workspace_floats
+from autotune.tuning.measure.verify import Fixture, Guarded, workspace_floats
 
 # After this many rounds, a candidate this many times slower than the best drops out.
 _CUTS = {1: 3.0, 3: 1.25, 5: 1.12, 9: 1.06, 15: 1.03}
@@ -60,6 +63,7 @@ class Contender:
     steps: list[Step]
     samples: list[float] = field(default_factory=list)
     failure: tuple[Status, str] | None = None
+    packed: list[Guarded] = field(default_factory=list)
 
     @property
     def kernels(self) -> list[Routine]:
@@ -184,7 +188,7 @@ class LayerRunner:
             return
         everyone = [*rivals, *filter(None, [reference])]
         threads = rivals[0].candidate.config.threads
-        self._reserve(max(sum(p.count + LINE for p in contender.candidate.schedule.packings) for contender in everyone))
+        self._reserve(max(sum(map(_floats, contender.candidate.schedule.packings)) for contender in everyone))
         fixture.prepare()
         seed = int(self._random.integers(2**63))
 
@@ -218,11 +222,10 @@ class LayerRunner:
         """Read the power while the candidate runs back to back, on weights as cold as ever."""
         steps = contender.steps
         threads = contender.candidate.config.threads
-        packings = contender.candidate.schedule.packings
         workspace = memory.zeros(workspace_floats(steps))
         calls = []
         for _ in range(min(math.ceil(_LOAD_MS / statistics.median(contender.samples)), _MOST_REPEATS)):
-            weights = [self._cold_weights(packing.count) for packing in packings]
+            weights = self._cold_weights(fixture, contender)
             calls += fixture.calls(steps, threads, weights, memory.address(workspace))
         step_table = StepTable(calls, library, scratch_for(steps, threads))
         return self._energy.read(lambda: self._thread_pool.run(step_table))
@@ -247,7 +250,7 @@ class LayerRunner:
         refilling = Call(refill, np.array([fixture.source.address, fixture.original.address]), threads)
 
         def turn(contender: Contender) -> list[Call]:
-            weights = [self._cold_weights(packing.count) for packing in contender.candidate.schedule.packings]
+            weights = self._cold_weights(fixture, contender)
             return [refilling, *fixture.calls(contender.steps, threads, weights, memory.address(workspace))]
 
         count = len(running)
@@ -300,11 +303,21 @@ class LayerRunner:
             # Values do not change the time, but untouched pages would all be one cached page of zeros.
             self._cold[:] = 0.01
 
-    def _cold_weights(self, floats: int) -> int:
+    def _cold_weights(self, fixture: Fixture, contender: Contender) -> list[int]:
+        """The next places for the contender's weights. Integers' weights steer their kernels, so theirs are real."""
+        packings = contender.candidate.schedule.packings
+        places = [self._next_place(_floats(packing)) for packing in packings]
+        if fixture.problem.dtype != FLOAT32:
+            contender.packed = contender.packed or fixture.packed(packings)
+            for place, packed in zip(places, contender.packed, strict=True):
+                place.view(packed.data.dtype)[: len(packed.data)] = packed.data
+        return list(map(memory.address, places))
+
+    def _next_place(self, floats: int) -> Array:
         if self._cursor + floats > len(self._cold):
             self._cursor = 0
-        self._cursor += round_up(floats, LINE)
-        return memory.address(self._cold) + 4 * (self._cursor - round_up(floats, LINE))
+        self._cursor += floats
+        return self._cold[self._cursor - floats : self._cursor]
 
     def _contender(self, candidate: Candidate) -> Contender:
         return Contender(candidate, candidate.schedule.steps(self._fixture(candidate.problem).layers))
@@ -312,7 +325,8 @@ class LayerRunner:
     def _refill(self, problem: SizedProblem) -> Step:
         fixture = self._fixture(problem)
         strides = [(*image.view, 1) for image in (fixture.source, fixture.original)]
-        return map_step(X, fixture.source.pixels.shape, strides, self._compile_pool.cache.target)
+        target = self._compile_pool.cache.target
+        return map_step(X, fixture.source.pixels.shape, strides, target, stored=[fixture.element] * 2)
 
     def _fixture(self, problem: SizedProblem) -> Fixture:
         self._fixtures[problem] = self._fixtures.pop(problem) if problem in self._fixtures else Fixture(problem)
@@ -326,6 +340,11 @@ def _without_clear_losers(running: list[Contender], reference: Contender | None,
     factor = min(cut for after, cut in _CUTS.items() if after <= rounds)
     limit_ms = factor * min(statistics.median(each.samples) for each in running)
     return [each for each in running if each is reference or sorted(each.samples)[rounds // 4] <= limit_ms]
+
+
+def _floats(packing: Packing) -> int:
+    """The room that it takes, in whole cache lines."""
+    return round_up(packing.bytes, LINE_BYTES) // FLOAT32.bytes
 
 
 def _trial(candidate: Candidate) -> Trial:

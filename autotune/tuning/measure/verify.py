@@ -6,51 +6,62 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autotune.core.arrays import Floats
-from autotune.core.dtypes import FLOAT32
+from autotune.core.arrays import Array, Floats
+from autotune.core.dtypes import FLOAT32, DType
 from autotune.core.extents import now
+from autotune.core.kinds import ProblemShape
 from autotune.core.problem import SizedProblem
 from autotune.jit.library import Library
 from autotune.kernels.algorithm import Packing
-from autotune.kernels.expression import X, operand
-from autotune.kernels.layer import Epilogue, Layer, pack_constants
+from autotune.kernels.layer import Layer, pack_constants
 from autotune.kernels.layout import LateTable, Step, Table, View, ceil_div, staggered
 from autotune.runtime import memory
 from autotune.runtime.thread_pool import Call, StepTable, ThreadPool
-from autotune.tuning.measure.reference import REFERENCES
+from autotune.tuning.measure.operands import OPERANDS, LayerOperands
+from autotune.tuning.measure.reference import REFERENCES, OperandLayout
 
-TOLERANCE = 5e-5  # the largest error over the largest output
 _GUARD = 272  # floats of NaN before and after each buffer
 _NAN_BITS = 0x7FC00000
 
 
 class Guarded:
-    """A buffer of NaN between guard zones. A stray read spoils the result, and a stray write shows here."""
+    """A buffer with the bits of NaNs, between guard zones. A stray read spoils the result, and a stray write shows."""
 
-    def __init__(self, floats: int) -> None:
-        self._whole = memory.zeros(floats + 2 * _GUARD)
+    def __init__(self, count: int, element: DType = FLOAT32) -> None:
+        self._whole = memory.zeros(ceil_div(count * element.bytes, FLOAT32.bytes) + 2 * _GUARD)
+        self.poison()
+        self.data = self._whole[_GUARD:].view(element.numpy)[:count]
+        self.address = memory.address(self.data)
+
+    def poison(self) -> None:
         self._whole[:] = np.nan
-        self.data = self._whole[_GUARD:-_GUARD]
-        self.address = memory.address(self._whole) + 4 * _GUARD
+
+    def is_intact_outside(self, used: Array) -> bool:
+        """Whether every bit is as it was made, but for this view of its data."""
+        fresh = np.full(len(self._whole), _NAN_BITS, np.int32)
+        start = memory.address(used) - memory.address(self._whole)
+        np.ndarray(used.shape, used.dtype, fresh, start, used.strides)[...] = used
+        return bool((fresh == self._whole.view(np.int32)).all())
 
     @property
     def intact(self) -> bool:
-        # By bit pattern: the sum of a NaN and something else is a NaN too.
         return all((zone.view(np.int32) == _NAN_BITS).all() for zone in (self._whole[:_GUARD], self._whole[-_GUARD:]))
 
 
 class Image(Guarded):
-    """A channels-last tensor inside a zero border, with `spare` channels of NaN beside each pixel."""
+    """A channels-last tensor inside a border, with `spare` channels of poison beside each pixel."""
 
-    def __init__(self, shape: Sequence[int], pads: Sequence[int] = (0, 0, 0, 0), spare: int = 0) -> None:
+    def __init__(
+        self, shape: Sequence[int], element: DType, pads: Sequence[int] = (0, 0, 0, 0), spare: int = 0
+    ) -> None:
         (batch, height, width, channels), (top, left, bottom, right) = shape, pads
         full = batch, top + height + bottom, left + width + right, channels + spare
-        super().__init__(int(np.prod(full)))
+        super().__init__(int(np.prod(full)), element)
         self.padded = self.data.reshape(full)
         self.pixels = self.padded[:, top : top + height, left : left + width, :channels]
         self.view = View(full[1] * full[2] * full[3], full[2] * full[3], full[3])
-        self.address += 4 * (top * self.view.row + left * self.view.pixel)
-        self._geometry = shape, pads, spare
+        self.address = memory.address(self.pixels)
+        self._geometry = shape, element, pads, spare
 
     def move(self) -> None:
         """Move to new memory, and keep the contents."""
@@ -68,40 +79,35 @@ class Fixture:
     def __init__(self, problem: SizedProblem, seed: int = 0, margin: int = 0) -> None:
         self.problem = problem
         self._reference = REFERENCES[problem.kind]
-        self._layouts = [self._reference.layout(shape) for shape in problem.chain]
+        self._kind = OPERANDS[problem.dtype]
+        self.element = self._kind.element
+        layouts = [self._reference.layout(shape) for shape in problem.chain]
         random = np.random.default_rng(seed)
-        first = self._layouts[0]
-        out_shape = self._layouts[-1].output_shape
-        self.source = Image(first.input_shape, first.input_pads, margin)
+        first = layouts[0]
+        out_shape = layouts[-1].output_shape
+        self.source = Image(first.input_shape, self.element, first.input_pads, margin)
         self.source.padded[..., : first.input_shape[-1]] = 0
-        self.target = Image(out_shape, (margin,) * 4, margin)
-        self.residual = Image(out_shape, (0, margin, 0, 0), 2 * margin) if problem.residual else None
-
-        def signed(shape: Sequence[int], scale: float = 1) -> Floats:
-            return (random.random(shape, np.float32) - np.float32(0.5)) * np.float32(2 * scale)
-
+        self.target = Image(out_shape, self.element, (margin,) * 4, margin)
+        self.residual = Image(out_shape, self.element, (0, margin, 0, 0), 2 * margin) if problem.residual else None
         for image in filter(None, (self.source, self.residual)):
-            image.pixels[...] = signed(image.pixels.shape)
-        # Each layer's outputs have about the size of its inputs.
-        self.weights = [
-            signed(shape.weight_shape, 3 / np.sqrt(layout.fan_in))
-            for shape, layout in zip(problem.chain, self._layouts, strict=True)
-        ]
-        self.constants = [memory.placed(pack_constants([signed(each.output_shape[-1:])])) for each in self._layouts]
-        self.layers = [self._layer(number) for number in range(len(problem.chain))]
+            image.pixels[...] = self._kind.values(random, image.pixels.shape)
+        self._operands = [self._operands_of(number, layout, random) for number, layout in enumerate(layouts)]
+        self.weights = [operands.weights for operands in self._operands]
+        self.constants = [memory.placed(pack_constants(operands.constants)) for operands in self._operands]
+        self.layers = list(map(self._layer, problem.chain, self._operands))
         self._placed: weakref.WeakKeyDictionary[Step, list[Table]] = weakref.WeakKeyDictionary()
         self._packed: tuple[Sequence[Packing], list[Guarded]] = (), []
 
-    def _layer(self, number: int) -> Layer:
-        chain = self.problem.chain
-        residual = self.residual if number == len(chain) - 1 else None
-        total = X + operand(1) if residual else X
+    def _operands_of(self, number: int, layout: OperandLayout, random: np.random.Generator) -> LayerOperands:
+        problem = self.problem
+        weights, constants = self._kind.parameters(random, problem.chain[number].weight_shape, layout.fan_in)
         # The 1×1 that ends a chain seldom has more than a clamp.
-        is_linear = number > 0 and self._layouts[number].is_dense
-        # This clamp costs what any does, and hides no wrong value.
-        expr = total.clamp(-1e30) if self.problem.activation == "clamp" or is_linear else total * total.apply("sigmoid")
-        view = residual.view if residual else None
-        return Layer(chain[number], self.source.view, self.target.view, view, Epilogue(expr, bool(residual)))
+        is_costly = problem.activation != "clamp" and not (number > 0 and layout.is_dense)
+        return self._kind(weights, constants, problem.residual and number == len(problem.chain) - 1, is_costly)
+
+    def _layer(self, shape: ProblemShape, operands: LayerOperands) -> Layer:
+        residual = self.residual.view if self.residual and operands.has_residual else None
+        return Layer(shape, self.source.view, self.target.view, residual, operands.epilogue, source_type=self.element)
 
     @property
     def floats(self) -> int:
@@ -111,20 +117,16 @@ class Fixture:
     @functools.cached_property
     def original(self) -> Image:
         """A copy of the source, to rewrite it from."""
-        image = Image(self.source.pixels.shape)
+        image = Image(self.source.pixels.shape, self.element)
         image.pixels[...] = self.source.pixels
         return image
 
     @functools.cached_property
     def expected(self) -> Floats:
-        values = self.source.pixels.astype(np.float64)
-        for layer, weights, constants in zip(self.layers, self.weights, self.constants, strict=True):
-            values = self._reference.compute(layer.shape, values, weights)
-            values += constants[0, : values.shape[-1]]
-            if self.residual and layer.residual:
-                values += self.residual.pixels
-            if layer.epilogue.expr.is_costly:
-                values /= 1 + np.exp(-values)
+        values = self.source.pixels
+        for shape, operands in zip(self.problem.chain, self._operands, strict=True):
+            sums = self._reference.compute(shape, values.astype(np.float64), operands.weights)
+            values = operands.finished(sums, self.residual.pixels if self.residual and operands.has_residual else None)
         return values.astype(np.float32)
 
     def prepare(self) -> None:
@@ -151,7 +153,7 @@ class Fixture:
 
     def packed(self, packings: Sequence[Packing]) -> list[Guarded]:
         if self._packed[0] != packings:
-            self._packed = packings, [Guarded(packing.count) for packing in packings]
+            self._packed = packings, [Guarded(packing.count, packing.element) for packing in packings]
             for packing, weights, buffer in zip(packings, self.weights, self._packed[1], strict=True):
                 packing.pack(weights, buffer.data)
         return self._packed[1]
@@ -171,18 +173,16 @@ class Fixture:
         scratch = Guarded(threads * pitch)
         workspace = Guarded(workspace_floats(steps))
         rows = scratch.data.reshape(threads, pitch)
-        self.target.data[:] = np.nan
+        self.target.poison()
         calls = self.calls(steps, threads, [buffer.address for buffer in weights], workspace.address)
         thread_pool.run(StepTable(calls, library, rows))
 
-        error = float(np.abs(self.target.pixels - self.expected).max() / np.abs(self.expected).max())
-        if not error <= TOLERANCE:
+        error = float(np.abs(self.target.pixels - self.expected).max() / (np.abs(self.expected).max() or 1))
+        if not error <= self._kind.tolerance:
             return f"the result is off by {error:.1e} of the largest output"
-        buffers = self.source, self.target, scratch, workspace, *weights, self.residual or self.source
-        spilled = self.target.data.size - np.count_nonzero(np.isnan(self.target.data)) > self.target.pixels.size
-        if spilled or not np.isnan(rows[:, floats:]).all() or not all(buffer.intact for buffer in buffers):
-            return "it wrote outside its buffers"
-        return None
+        others = self.source, workspace, *weights, self.residual or self.source
+        is_kept_in = self.target.is_intact_outside(self.target.pixels) and scratch.is_intact_outside(rows[:, :floats])
+        return None if is_kept_in and all(buffer.intact for buffer in others) else "it wrote outside its buffers"
 
 
 def workspace_floats(steps: Sequence[Step]) -> int:

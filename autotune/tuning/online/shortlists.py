@@ -106,7 +106,7 @@ class Shortlists:
         problem = self._problem(unit)
         if (problem, config) not in self._checked:
             fixture = fixtures[problem] = fixtures.get(problem) or Fixture(problem)
-            settled = schedule(problem.chain, config, self._cache.target)
+            settled = schedule(problem, config, self._cache.target)
             steps = settled.steps(fixture.layers)
             library = Library([step.kernel for step in steps], self._cache)
             if fault := fixture.fault(settled.packings, steps, config.threads, library, self._thread_pool):

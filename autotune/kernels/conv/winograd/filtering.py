@@ -6,23 +6,29 @@ to transform back: that suits a network's first layer.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32, INT8, INT16, INT32, DType
 from autotune.core.extents import Size, is_fixed, typical
-from autotune.kernels.conv.winograd.matrices import MOST_POINTS, Transform1d
+from autotune.core.problem import SUM_LIMITS, SizedProblem
+from autotune.kernels.conv.winograd.matrices import MOST_POINTS, MOST_WHOLE_POINTS, Transform1d, gain
 from autotune.kernels.conv.winograd.method import Phase
-from autotune.kernels.conv.winograd.transforms import InputTransform, OutputTransform, WinogradPacking
+from autotune.kernels.conv.winograd.transforms import InputTransform, OutputTransform, WinogradPacking, spare_bits
+from autotune.kernels.expression import LARGEST_BYTE
+from autotune.kernels.gemm.blocking import Tiling
 from autotune.kernels.layer import Layer
 from autotune.kernels.layout import Split, View, ceil_div
 from autotune.kernels.offsets import TILE_COLUMNS, Offsets, TiledAxis
 
-_CACHED_FLOATS = 2**18  # prefetching costs a little, and pays only for tensors that are farther from the core
+_LARGEST_WEIGHT = 128
+_CACHED_BYTES = 2**20  # prefetching costs a little, and pays only for tensors that are farther from the core
 
 
-def refusal(shape: ConvShape) -> str | None:
+def refusal(problem: SizedProblem) -> str | None:
+    shape = problem.shape
     axes = (
         (shape.kernel_height, shape.stride_height, shape.dilation_height),
         (shape.kernel_width, shape.stride_width, shape.dilation_width),
@@ -31,9 +37,15 @@ def refusal(shape: ConvShape) -> str | None:
         return "its stride is above 2, or comes with dilation"
     if all(taps <= stride for taps, stride, _ in axes):
         return "its windows do not overlap, so there is nothing to save"
-    if any(ceil_div(taps, stride) >= MOST_POINTS for taps, stride, _ in axes):
+    if any(ceil_div(taps, stride) >= _most_points(problem.dtype) for taps, stride, _ in axes):
         return "its kernel is too large to transform accurately"
+    if not fits(problem, (2, 2), "planes"):
+        return "its transformed weights would not fit int16"
     return None
+
+
+def _most_points(dtype: DType) -> int:
+    return MOST_WHOLE_POINTS if dtype == INT8 else MOST_POINTS
 
 
 def phases(shape: ConvShape) -> tuple[int, int]:
@@ -41,28 +53,56 @@ def phases(shape: ConvShape) -> tuple[int, int]:
     return min(shape.stride_height, shape.kernel_height), min(shape.stride_width, shape.kernel_width)
 
 
-@functools.lru_cache(maxsize=256)
-def method(shape: ConvShape, m: tuple[int, int], form: object) -> "Filtering":
-    """With as many outputs as asked for, or as the points and the image allow, in as few tiles."""
+def _transforms(shape: ConvShape, dtype: DType, m: tuple[int, int], form: object) -> tuple[Transform1d, Transform1d]:
+    """Of the rows and of the columns, with as many outputs as asked for, or as the points allow."""
 
-    def axis(outputs: int, size: int, taps: int, stride: int, dilation: int, merged: int) -> Transform1d:
+    def axis(outputs: int, taps: int, stride: int, merged: int) -> Transform1d:
         phase_taps = ceil_div(taps, stride)
-        outputs = 1 if phase_taps == 1 else min(outputs, MOST_POINTS + 1 - phase_taps)
-        return Transform1d(Split.by(ceil_div(size, dilation), outputs).most, ceil_div(taps, merged), stride // merged)
+        outputs = 1 if phase_taps == 1 else min(outputs, _most_points(dtype) + 1 - phase_taps)
+        return Transform1d(outputs, ceil_div(taps, merged), stride // merged, is_whole=dtype == INT8)
 
-    s, merged = shape, phases(shape) if form == "channels" else (1, 1)
-    vertical = axis(m[0], s.out_height, s.kernel_height, s.stride_height, s.dilation_height, merged[0])
-    horizontal = axis(m[1], s.out_width, s.kernel_width, s.stride_width, s.dilation_width, merged[1])
-    return Filtering(shape, vertical, horizontal, merged)
+    rows, columns = _merged(shape, form)
+    vertical = axis(m[0], shape.kernel_height, shape.stride_height, rows)
+    return vertical, axis(m[1], shape.kernel_width, shape.stride_width, columns)
 
 
-def _is_worth_prefetching(floats: Size, *views: View | None) -> bool:
-    return typical(floats) > _CACHED_FLOATS and all(is_fixed(view.pixel) for view in views if view)
+def _merged(shape: ConvShape, form: object) -> tuple[int, int]:
+    return phases(shape) if form == "channels" else (1, 1)
+
+
+def fits(problem: SizedProblem, m: tuple[int, int], form: object) -> bool:
+    """For int8: whether no transformed value can overflow, and every sum comes back exactly.
+
+    That then holds for the smaller tiles of a small image too.
+    """
+    if problem.dtype != INT8:
+        return True
+    down, across = _transforms(problem.shape, problem.dtype, m, form)
+    largest = LARGEST_BYTE * gain(down.inputs, across.inputs), _LARGEST_WEIGHT * gain(down.weights, across.weights)
+    return max(largest) < 2**15 and SUM_LIMITS[problem.numerics] << spare_bits(down.divisor * across.divisor) <= 2**31
+
+
+@functools.lru_cache(maxsize=256)
+def method(shape: ConvShape, dtype: DType, m: tuple[int, int], form: object) -> "Filtering":
+    """With the smallest tiles that cover the image in as few as `m` does."""
+
+    def fitted(axis: Transform1d, size: int, dilation: int) -> Transform1d:
+        return replace(axis, outputs=Split.by(ceil_div(size, dilation), axis.outputs).most)
+
+    down, across = _transforms(shape, dtype, m, form)
+    vertical = fitted(down, shape.out_height, shape.dilation_height)
+    horizontal = fitted(across, shape.out_width, shape.dilation_width)
+    return Filtering(shape, dtype, vertical, horizontal, _merged(shape, form))
+
+
+def _is_worth_prefetching(size_bytes: Size, *views: View | None) -> bool:
+    return typical(size_bytes) > _CACHED_BYTES and all(is_fixed(view.pixel) for view in views if view)
 
 
 @dataclass(frozen=True)
 class Filtering:
     shape: ConvShape
+    dtype: DType
     vertical: Transform1d
     horizontal: Transform1d
     merged: tuple[int, int]  # phases of rows and of columns that count as channels
@@ -84,6 +124,10 @@ class Filtering:
         return self.shape.out_channels
 
     @property
+    def plane_type(self) -> DType:
+        return FLOAT32 if self.dtype == FLOAT32 else INT16
+
+    @property
     def takes_pool(self) -> bool:
         is_dense = self.shape.dilation_height == self.shape.dilation_width == 1
         return is_dense and self.vertical.outputs % 2 == self.horizontal.outputs % 2 == 0
@@ -96,8 +140,9 @@ class Filtering:
     def _across(self) -> TiledAxis:
         return TiledAxis(self.shape.out_width, self.horizontal.outputs, self.shape.dilation_width)
 
-    def packing(self, width: int) -> WinogradPacking:
-        return WinogradPacking(self.shape.weight_shape, self.vertical, self.horizontal, width, self.merged)
+    def packing(self, tiling: Tiling) -> WinogradPacking:
+        axes = self.vertical, self.horizontal
+        return WinogradPacking(self.shape.weight_shape, *axes, tiling.width, tiling.dot, self.merged)
 
     def offsets(self, layer: Layer) -> Offsets:
         return layer.offsets(self._down, self._across, TILE_COLUMNS)
@@ -120,8 +165,9 @@ class Filtering:
             for x in range(0, columns, together)
         )
         axes, pitches = (self.vertical, self.horizontal), self._pitches(source.strided(rows, columns))
-        is_large = _is_worth_prefetching(shape.batch * shape.in_height * shape.in_width * shape.in_channels, source)
-        return InputTransform(*axes, shape.in_channels * together, *pitches, plane_pitch, is_large), calls
+        is_large = _is_worth_prefetching(shape.input_count * layer.source_type.bytes, source)
+        types = layer.source_type, self.plane_type
+        return InputTransform(*axes, shape.in_channels * together, *pitches, plane_pitch, is_large, *types), calls
 
     def gather(self, layer: Layer, channels: int, plane_pitch: int) -> OutputTransform:
         across = self._across
@@ -137,14 +183,17 @@ class Filtering:
             epilogue=layer.epilogue,
             pooled=layer.pooled,
             looks_ahead=_is_worth_prefetching(
-                self.shape.pixels * self.shape.out_channels, layer.target, layer.residual
+                self.shape.output_count * layer.epilogue.target.bytes, layer.target, layer.residual
             ),
+            sums=FLOAT32 if self.dtype == FLOAT32 else INT32,
         )
 
     def moves(self, lanes: int) -> tuple[int, int]:
         """A load, a store and about three operations for each value of each pass."""
         vertical, across = self.vertical, self.horizontal.products
-        vectors = self.merged[0] * ceil_div(self.shape.in_channels * self.merged[1], lanes)
+        vectors = self.merged[0] * ceil_div(
+            self.shape.in_channels * self.merged[1] * self.plane_type.bytes, lanes * FLOAT32.bytes
+        )
         scatter = 5 * (vertical.span + vertical.products) * across * vectors
         return scatter, 5 * (vertical.products + vertical.outputs) * across * ceil_div(self.channels, lanes)
 

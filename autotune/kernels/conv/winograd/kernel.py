@@ -11,7 +11,7 @@ from autotune.jit.function import Function, Kernel, Routine
 from autotune.jit.values import Index, Int, Pointer, choose
 from autotune.kernels.conv.winograd.method import Phase
 from autotune.kernels.gemm.blocking import Grid, Product
-from autotune.kernels.layer import Operands
+from autotune.kernels.layer import Operands, Storage
 from autotune.kernels.layout import Split
 from autotune.kernels.offsets import TILE_COLUMNS, ItemTable
 
@@ -25,6 +25,7 @@ class Scatter:
     tile_pitch: int
     plane_pitch: int
     scales_start: int  # in the weights
+    storage: Storage  # the planes have the type of its weights
 
     def emit(self, fn: Function, at: Operands, planes: Pointer, first: Index, stop: Index) -> None:
         with fn.loop(stop, first) as tile:
@@ -54,10 +55,10 @@ class ScatterKernel(Kernel):
         return (self.scatter.transform,)
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
-        at = Operands.read(arguments)
+        at = Operands.read(arguments, self.scatter.storage)
         first, stop = self.bands.bounds(item)
         table, _ = self.table.open(fn, at.table, scratch, first, stop)
-        self.scatter.emit(fn, at._replace(table=table), at.workspace, first, stop)
+        self.scatter.emit(fn, at._replace(table=table), at.workspace.to(at.weights.element), first, stop)
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,15 @@ class WinogradKernel(Kernel):
         return (*self.product.tiles, *self.gathers, *([] if self.shared else [self.scatter.transform]))
 
     def emit(self, fn: Function, arguments: Pointer, item: Int, scratch: Pointer) -> None:
-        at, cell, tiling = Operands.read(arguments), self.grid.cell(item), self.product.tiling
+        at = Operands.read(arguments, self.scatter.storage)
+        cell, tiling = self.grid.cell(item), self.product.tiling
         first, stop = map(tiling.rows.start, cell.tiles)
         table, scratch = self.table.open(fn, at.table, scratch, first, stop)
         at, next_item = at._replace(table=table), self.grid.first_panel(item + 1)
         width = self.panels * tiling.width
-        products, inputs = scratch + first * -width, at.workspace
+        products, inputs = scratch + first * -width, at.workspace.to(at.weights.element)
         if not self.shared:
-            inputs = scratch + self.planes * self.product_pitch + first * -self.scatter.tile_pitch
+            inputs = (scratch + self.planes * self.product_pitch).to(inputs.element) + first * -self.scatter.tile_pitch
             self.scatter.emit(fn, at, inputs, first, stop)
 
         # The grid's panels are bundles of `self.panels` real ones.
@@ -112,7 +114,7 @@ class WinogradKernel(Kernel):
         self, fn: Function, at: Operands, tiles: tuple[Index, Index], bundle: Index, following: Index
     ) -> None:
         tiling, planes = self.product.tiling, self.planes
-        block = self.product.tile.runs.depth * tiling.width
+        block = self.product.block_size
         first = bundle * self.panels
         count = minimum(self.panels, tiling.panels - first) if tiling.panels % self.panels else self.panels
         with fn.loop(planes) as plane, fn.loop(count) as place:

@@ -3,9 +3,9 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
@@ -25,6 +25,11 @@ _POINTS: dict[int, tuple[float, ...]] = {
     8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
 MOST_POINTS = max(_POINTS)
+# For whole numbers. With more points, transformed bytes would not fit int16.
+_WHOLE_POINTS = {3: _POINTS[3], 4: _POINTS[4], 5: _POINTS[5], 6: (0, 1, -1, 2, -2)}
+MOST_WHOLE_POINTS = max(_WHOLE_POINTS)
+_MOST_WEIGHT_GAIN = 15  # on each of two axes, it keeps a transformed byte within int16
+_COMMON_DENOMINATOR = 24  # of the weights' matrices at those points
 
 
 @dataclass(frozen=True)
@@ -32,11 +37,13 @@ class Transform1d:
     """`outputs` results of a filter of `taps`: `results @ ((weights @ filter) * (inputs @ signal))`.
 
     A strided filter is the sum of one dense filter for each phase of the signal.
+    If it `is_whole`, so is every coefficient, and the results come out `divisor` times too large.
     """
 
     outputs: int
     taps: int
     stride: int = 1
+    is_whole: bool = False
 
     @property
     def span(self) -> int:
@@ -48,37 +55,68 @@ class Transform1d:
 
     @property
     def inputs(self) -> Coefficients:
-        return _matrices(self)[0]
+        return _matrices(self).inputs
 
     @property
     def weights(self) -> Coefficients:
-        return _matrices(self)[1]
+        return _matrices(self).weights
 
     @property
     def results(self) -> Coefficients:
-        return _matrices(self)[2]
+        return _matrices(self).results
+
+    @property
+    def divisor(self) -> int:
+        return _matrices(self).divisor
+
+
+class _Matrices(NamedTuple):
+    inputs: Coefficients
+    weights: Coefficients
+    results: Coefficients
+    divisor: int = 1
+
+
+def gain(*matrices: Coefficients) -> int:
+    """The most that applying whole matrices, one on each axis, can multiply a value's size by."""
+    return math.prod(int(np.abs(matrix).sum(axis=1).max()) for matrix in matrices)
 
 
 @functools.cache
-def _matrices(axis: Transform1d) -> tuple[Coefficients, Coefficients, Coefficients]:
+def _matrices(axis: Transform1d) -> _Matrices:
     inputs, weights = np.zeros((axis.products, axis.span)), np.zeros((axis.products, axis.taps))
     results, first = np.zeros((axis.outputs, axis.products)), 0
+    points = _WHOLE_POINTS if axis.is_whole else _POINTS
     for phase in range(min(axis.stride, axis.taps)):
         taps = len(range(phase, axis.taps, axis.stride))
         size = axis.outputs + taps - 1
         rows, columns = slice(first, first + size), slice(phase, phase + size * axis.stride, axis.stride)
-        inputs[rows, columns], weights[rows, columns], results[:, rows] = _toom_cook(axis.outputs, taps)
+        inputs[rows, columns], weights[rows, columns], results[:, rows] = _toom_cook(axis.outputs, taps, points)
         first += size
-    return inputs, weights, results
+    return _made_whole(inputs, weights, results) if axis.is_whole else _Matrices(inputs, weights, results)
 
 
-def _toom_cook(outputs: int, taps: int) -> tuple[Coefficients, Coefficients, Coefficients]:
+def _made_whole(inputs: Coefficients, weights: Coefficients, results: Coefficients) -> _Matrices:
+    """Only the weights have fractions. A row that grows too much by losing them hands a factor to the results."""
+    weights = np.round(weights * _COMMON_DENOMINATOR)
+    common = math.gcd(_COMMON_DENOMINATOR, *weights.astype(int).flat)
+    weights /= common
+    for row, column in zip(weights, results.T, strict=True):
+        while np.abs(row).sum() > _MOST_WEIGHT_GAIN and not (row % 2).any():
+            row /= 2
+            column *= 2
+    return _Matrices(inputs, weights, results, _COMMON_DENOMINATOR // common)
+
+
+def _toom_cook(
+    outputs: int, taps: int, points_by_size: Mapping[int, Sequence[float]]
+) -> tuple[Coefficients, Coefficients, Coefficients]:
     size = outputs + taps - 1
     if outputs == 1:
         return np.eye(size), np.eye(size), np.ones((1, size))
     if taps == 1:
         return np.eye(size), np.ones((size, 1)), np.eye(size)
-    points = _POINTS[size]
+    points = points_by_size[size]
     inputs, weights, results = np.zeros((size, size)), np.zeros((size, taps)), np.zeros((outputs, size))
     for row, point in enumerate(points):
         others = [other for other in points if other != point]
@@ -127,6 +165,8 @@ def _combine(coefficients: Coefficients, values: Sequence[Callable[[], Vector]])
     """A scale and a vector whose product is the weighted sum. Leaving the scale out saves a multiplication."""
     terms = sorted(np.flatnonzero(coefficients).tolist(), key=lambda column: coefficients[column] != 1)
     scale, total = float(coefficients[terms[0]]), values[terms[0]]()
+    if total.element.kind != "float" and (coefficients % scale).any():
+        scale, total = 1, _scaled(scale, total)
     for column in terms[1:]:
         total = _add(total, float(coefficients[column]) / scale, values[column]())
     return scale, total

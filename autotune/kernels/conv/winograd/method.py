@@ -7,8 +7,10 @@ its own transformed weights into `channels` values, and combines those into the 
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
+from autotune.core.dtypes import DType
 from autotune.jit.function import Routine
 from autotune.kernels.algorithm import Packing
+from autotune.kernels.gemm.blocking import Tiling
 from autotune.kernels.layer import Layer
 from autotune.kernels.offsets import Offsets
 
@@ -35,8 +37,12 @@ class Method(Hashable, Protocol):
     @property
     def channels(self) -> int: ...
 
-    def packing(self, width: int) -> Packing:
-        """`[panel][plane][depth][width]`, then any scales that the transforms need for each channel."""
+    @property
+    def plane_type(self) -> DType:
+        """Of the transformed inputs and weights."""
+
+    def packing(self, tiling: Tiling) -> Packing:
+        """A block for each `[panel][plane]`, then any scales that the transforms need for each channel."""
 
     @property
     def takes_pool(self) -> bool:

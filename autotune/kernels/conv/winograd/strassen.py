@@ -17,12 +17,15 @@ import numpy as np
 
 from autotune.core.arrays import Floats
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32, DType
+from autotune.core.problem import SizedProblem
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Int, Pointer, Vector
 from autotune.kernels.algorithm import Packing
 from autotune.kernels.conv.winograd.matrices import Coefficients, apply
 from autotune.kernels.conv.winograd.method import Phase
-from autotune.kernels.layer import Epilogue, Layer, constants_pitch
+from autotune.kernels.gemm.blocking import Tiling
+from autotune.kernels.layer import Epilogue, Layer, Output, constants_pitch
 from autotune.kernels.layout import View, ceil_div, round_up
 from autotune.kernels.offsets import TILE_COLUMNS, Offsets, TiledAxis
 
@@ -40,7 +43,10 @@ _PLANES = {1: 7, 2: 49}
 _FEWEST_CHANNELS = 64
 
 
-def refusal(shape: ConvShape) -> str | None:
+def refusal(problem: SizedProblem) -> str | None:
+    shape = problem.shape
+    if problem.dtype != FLOAT32:
+        return "it is a 1×1 of integers"
     if min(shape.in_channels, shape.out_channels) < _FEWEST_CHANNELS or shape.out_width < 2:
         return "it is a 1×1 too small to gain"
     return "it is a 1×1 with an odd number of channels" if shape.in_channels % 2 or shape.out_channels % 2 else None
@@ -154,6 +160,7 @@ class StrassenOutput(Routine):
         rows: Int,
         columns: Int,
     ) -> None:
+        target, residual = self.epilogue.typed(target, residual)
         for channel, used in fn.chunks(self.channels, fn.lanes):
             products = [planes + channel + plane * self.plane_pitch for plane in range(_PLANES[self.levels])]
             results = _nested(_RESULTS, self.levels, lambda plane: products[plane].load(fn.lanes))  # noqa: B023
@@ -166,9 +173,8 @@ class StrassenOutput(Routine):
                 has_column = not (x and self.overhangs[1]) or columns > 1
                 with fn.when(has_row), fn.when(has_column):
                     scale, bias = (scales + self.inputs + first).load(fn.lanes), (constants + first).load(fn.lanes)
-                    out.store(
-                        self.epilogue.emit(fn, value.times_plus(scale, bias), addend, constants + first, used), used
-                    )
+                    output = Output(value.times_plus(scale, bias), out, addend, constants + first, used)
+                    self.epilogue.store(fn, [output])
 
 
 @dataclass(frozen=True)
@@ -192,8 +198,12 @@ class Strassen:
     def channels(self) -> int:
         return self.shape.out_channels >> self.levels
 
-    def packing(self, width: int) -> StrassenPacking:
-        return StrassenPacking(self.shape.weight_shape, self.levels, width)
+    @property
+    def plane_type(self) -> DType:
+        return FLOAT32
+
+    def packing(self, tiling: Tiling) -> StrassenPacking:
+        return StrassenPacking(self.shape.weight_shape, self.levels, tiling.width)
 
     @property
     def takes_pool(self) -> bool:

@@ -2,22 +2,30 @@
 
 A tile at the edge overhangs the image. In place of inputs that no real output needs, it reads the last
 that one does, so it touches nothing outside the convolution's own padding, and no stale value gets in.
+
+With whole matrices, bytes are transformed in int16 and their products are summed and transformed back in int32. Those
+sums may wrap. The result is then the true one times the matrices' divisor, modulo 2**32. Multiplying by the inverse of
+the divisor's odd part and shifting out the rest leaves the true one, provided that it fits the bits that are left.
 """
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array
+from autotune.core.dtypes import FLOAT32, DType
 from autotune.core.extents import minimum
 from autotune.jit.function import Function, Routine
-from autotune.jit.values import Int, Pointer, Vector
+from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels.algorithm import Packing
 from autotune.kernels.conv.winograd.matrices import Transform1d, apply
-from autotune.kernels.layer import Epilogue
-from autotune.kernels.layout import LINE, ceil_div
+from autotune.kernels.gemm.dots import Dot
+from autotune.kernels.gemm.runs import Runs
+from autotune.kernels.layer import Epilogue, Output
+from autotune.kernels.layout import LINE, ceil_div, per_line
 
 _CHANNELS = 2 * LINE  # transformed together, so that the half-way values stay in L1
 
@@ -30,37 +38,47 @@ class WinogradPacking(Packing):
     vertical: Transform1d
     horizontal: Transform1d
     width: int
+    dot: Dot
     phases: tuple[int, int] = 1, 1  # of rows and columns, when they count as further channels
+
+    @property
+    def element(self) -> DType:
+        return self.dot.weights
 
     @property
     def count(self) -> int:
         planes = self.vertical.products * self.horizontal.products
-        return ceil_div(self.shape[0], self.width) * planes * math.prod(self.phases) * self.shape[1] * self.width
+        runs = Runs(math.prod(self.phases) * self.shape[1], group=self.dot.group)
+        return ceil_div(self.shape[0], self.width) * planes * self.dot.block_size(runs, self.width)
 
-    def pack(self, weights: Floats, packed: Floats) -> None:
+    def pack(self, weights: Array, packed: Array) -> None:
         if self.phases != (1, 1):
             sizes = self.vertical.taps, self.phases[0], self.horizontal.taps, self.phases[1]
             padded = np.zeros((*self.shape[:2], sizes[0] * sizes[1], sizes[2] * sizes[3]), np.float32)
             padded[..., : self.shape[2], : self.shape[3]] = weights
             by_phase = padded.reshape(*self.shape[:2], *sizes).transpose(0, 3, 5, 1, 2, 4)
             weights = by_phase.reshape(self.shape[0], -1, sizes[0], sizes[2])
+        if spare := -weights.shape[1] % self.dot.group:
+            weights = np.pad(weights, ((0, 0), (0, spare), (0, 0), (0, 0)))
         outputs, inputs = weights.shape[:2]
         transform = np.kron(self.vertical.weights, self.horizontal.weights).astype(np.float32)
         panels = packed.reshape(-1, len(transform), inputs * self.width)
-        taps = np.zeros((transform.shape[1], inputs, self.width), np.float32)
+        steps, group = inputs // self.dot.group, self.dot.group
+        taps = np.zeros((transform.shape[1], steps, self.width, group), np.float32)
         for panel, first in zip(panels, range(0, outputs, self.width), strict=True):
-            filters = weights[first : first + self.width].reshape(-1, inputs, len(taps))
-            taps[..., : len(filters)] = filters.transpose(2, 1, 0)
-            taps[..., len(filters) :] = 0
-            np.matmul(transform, taps.reshape(len(taps), -1), out=panel)
+            filters = weights[first : first + self.width].reshape(-1, steps, group, len(taps))
+            taps[:, :, : len(filters)] = filters.transpose(3, 1, 0, 2)
+            taps[:, :, len(filters) :] = 0
+            np.matmul(transform, taps.reshape(len(taps), -1), out=panel, casting="unsafe")  # whole ones are exact
 
 
 def _prefetch(first: Pointer, pixels: int, pitch: int, channels: int) -> None:
     """What the next tile along the row will want: its rows are too short for the hardware to guess."""
+    line = per_line(first.element)
     for offset in sorted(
-        {(x * pitch + channel) // LINE for x in range(pixels) for channel in range(0, channels, LINE)}
+        {(x * pitch + channel) // line for x in range(pixels) for channel in range(0, channels, line)}
     ):
-        (first + offset * LINE).prefetch(2)
+        (first + offset * line).prefetch(2)
 
 
 @dataclass(frozen=True)
@@ -74,9 +92,12 @@ class InputTransform(Routine):
     pixel_pitch: int
     plane_pitch: int
     looks_ahead: bool
+    source: DType
+    element: DType
 
     def emit(self, fn: Function, source: Pointer, planes: Pointer, scales: Pointer, rows: Int, columns: Int) -> None:
         vertical, horizontal = self.vertical, self.horizontal
+        source, lanes = source.to(self.source), fn.lanes * FLOAT32.bytes // self.element.bytes
         halfway = fn.stack(vertical.span * horizontal.products * _CHANNELS)
         half_row = horizontal.products * _CHANNELS
         last_row = (rows - 1) * vertical.stride + (vertical.taps - 1)
@@ -91,15 +112,19 @@ class InputTransform(Routine):
                 if self.looks_ahead:
                     step = horizontal.outputs * horizontal.stride
                     _prefetch(line + horizontal.span * self.pixel_pitch, step, self.pixel_pitch, count)
-                for channel, used in fn.chunks(count, fn.lanes):
+                for channel, used in fn.chunks(count, lanes):
                     pixels, out = line + channel, halfway + y * half_row + channel
-                    for x, value in apply(horizontal.inputs, lambda x: (pixels + offsets[x]).load(fn.lanes, used)):  # noqa: B023
+                    load = functools.partial(self._load, pixels, offsets, lanes, used)
+                    for x, value in apply(horizontal.inputs, load):
                         (out + x * _CHANNELS).store(value)
-            with fn.loop(horizontal.products) as column, fn.loop(ceil_div(count, fn.lanes)) as vector:
-                half = halfway + column * _CHANNELS + vector * fn.lanes
-                out = planes + column * self.plane_pitch + first + vector * fn.lanes
-                for row, value in apply(vertical.inputs, lambda row: (half + row * half_row).load(fn.lanes)):  # noqa: B023
+            with fn.loop(horizontal.products) as column, fn.loop(ceil_div(count, lanes)) as vector:
+                half = halfway + column * _CHANNELS + vector * lanes
+                out = planes + column * self.plane_pitch + first + vector * lanes
+                for row, value in apply(vertical.inputs, lambda row: (half + row * half_row).load(lanes)):  # noqa: B023
                     (out + row * horizontal.products * self.plane_pitch).store(value)
+
+    def _load(self, pixels: Pointer, offsets: Sequence[Index], lanes: int, used: int, x: int) -> Vector:
+        return (pixels + offsets[x]).load(lanes, used).converted(self.element)
 
 
 @dataclass(frozen=True)
@@ -116,6 +141,7 @@ class OutputTransform(Routine):
     epilogue: Epilogue
     pooled: bool  # then rows and columns count 2×2 blocks, and the epilogue is one that keeps order
     looks_ahead: bool
+    sums: DType
 
     def emit(
         self,
@@ -130,7 +156,8 @@ class OutputTransform(Routine):
     ) -> None:
         vertical, horizontal = self.vertical, self.horizontal
         half_row, plane_row = horizontal.products * _CHANNELS, horizontal.products * self.plane_pitch
-        halfway = fn.stack(vertical.outputs * half_row)
+        planes, halfway = planes.to(self.sums), fn.stack(vertical.outputs * half_row, self.sums)
+        target, residual = self.epilogue.typed(target, residual)
         for first, count in fn.chunks(self.channels, _CHANNELS):
             with fn.loop(horizontal.products) as column, fn.loop(ceil_div(count, fn.lanes)) as vector:
                 products = planes + column * self.plane_pitch + first + vector * fn.lanes
@@ -150,7 +177,8 @@ class OutputTransform(Routine):
                     self._finish_row(fn, halves, out, addend, constants + first + channel, columns, used)
 
     def _row(self, fn: Function, half: Pointer) -> Iterator[tuple[int, Vector]]:
-        return apply(self.horizontal.results, lambda x: (half + x * _CHANNELS).load(fn.lanes))
+        for x, value in apply(self.horizontal.results, lambda x: (half + x * _CHANNELS).load(fn.lanes)):
+            yield x, _divided(value, self.vertical.divisor * self.horizontal.divisor)
 
     def _finish_row(
         self,
@@ -162,12 +190,32 @@ class OutputTransform(Routine):
         columns: Int,
         used: int,
     ) -> None:
-        bias = constants.load(fn.lanes)
+        bias = self.epilogue.start(constants, self.sums)
         rows = [self._row(fn, half) for half in halves]
         if self.pooled:
             top, bottom = map(dict, rows)
             rows = [((x // 2, top[x].largest(top[x + 1], bottom[x], bottom[x + 1])) for x in range(0, len(top), 2))]
-        for x, value in rows[0]:
-            with fn.when(x < self.fewest_columns or columns > x):
-                result = self.epilogue.emit(fn, value + bias, addend + x * self.residual_pitches[1], constants, used)
-                (out + x * self.target_pitches[1]).store(result, used)
+        outputs = (
+            Output(
+                value + bias,
+                out + x * self.target_pitches[1],
+                addend + x * self.residual_pitches[1],
+                constants,
+                used,
+                is_wanted=x < self.fewest_columns or columns > x,
+            )
+            for x, value in rows[0]
+        )
+        self.epilogue.store(fn, outputs)
+
+
+def spare_bits(divisor: int) -> int:
+    """The bits of an int32 that dividing by `divisor` uses up."""
+    return (divisor & -divisor).bit_length() - 1
+
+
+def _divided(value: Vector, divisor: int) -> Vector:
+    shift = spare_bits(divisor)
+    if divisor >> shift > 1:
+        value *= pow(divisor >> shift, -1, 2**32)
+    return value.bits("ashr", shift) if shift else value
