@@ -11,7 +11,7 @@ import onnx
 from onnxruntime import quantization
 from PIL import Image
 
-from autotune.core.arrays import Floats
+from autotune.core.arrays import Array, Floats
 from autotune.graph.sample_inputs import Feed
 
 FORMS = "qdq", "qoperator", "dynamic", "weights"
@@ -88,7 +88,10 @@ def _with_quantised_weights(model: onnx.ModelProto) -> onnx.ModelProto:
         largest = np.abs(weights).max(axis=tuple(range(1, weights.ndim)), keepdims=True)
         scales = np.where(largest > 1e-30, largest / 127, 1).astype(np.float32)
         tensor.CopyFrom(onnx.numpy_helper.from_array(np.rint(weights / scales).astype(np.int8), f"{name}.int8"))
-        parameters = {f"{name}.scale": scales.ravel(), f"{name}.zero": np.zeros(len(weights), np.int8)}
+        parameters: dict[str, Array] = {
+            f"{name}.scale": scales.ravel(),
+            f"{name}.zero": np.zeros(len(weights), np.int8),
+        }
         graph.initializer.extend(onnx.numpy_helper.from_array(values, key) for key, values in parameters.items())
         graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", [tensor.name, *parameters], [name], axis=0))
     return model

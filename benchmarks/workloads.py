@@ -127,7 +127,7 @@ def _recogniser_requests(random: np.random.Generator, count: int) -> list[Feed]:
     return [_ocr_feed([_line(random, width) for _ in range(batch)]) for batch, width in sizes]
 
 
-def _pages(random: np.random.Generator, count: int) -> list[Array]:
+def pages(random: np.random.Generator, count: int) -> list[Array]:
     """At sizes that RapidOCR passes on to its detector as they are."""
     return [_page(random, *size) for size in distinct(random, image_sizes(736, 992, 32), count)]
 
@@ -195,5 +195,5 @@ WORKLOADS = {
     "piper": Workload(_voice, _piper_requests, 18, open_model, _WIDE_TOLERANCE),
     "mobilenet_v2": Workload(functools.partial(with_free_size, "mobilenet_v2"), _photo_requests, 90, open_model),
     "silero-vad": Workload(_vad_model, _vad_requests, 1800, _open_vad),
-    "rapidocr": Workload(functools.partial(_ocr_model, "det"), _pages, 12, _open_rapidocr),
+    "rapidocr": Workload(functools.partial(_ocr_model, "det"), pages, 12, _open_rapidocr),
 }

@@ -24,7 +24,7 @@ input_shapes = click.option(
 inputs = click.option(
     "--inputs",
     metavar="PATH",
-    help="An .npy, an .npz by input name, a folder of them, or a recording.  [default: noise]",
+    help="An .npy, an .npz by input name, a folder of them or of images, or a recording.  [default: noise]",
 )
 weights = click.option("--weights", metavar="FILE", help="Trained weights for a built-in network: safetensors or .npz.")
 plan = click.option("--plan", metavar="PLAN", help="A plan's file, or a folder with one for each CPU.  [default: none]")

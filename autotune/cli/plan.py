@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING
 
 import click
 
-from autotune.cli import options
+from autotune.cli import image_options, options
+from autotune.datasets.presets import ImageOptions
 from autotune.errors import AutotuneError, printable
 
 if TYPE_CHECKING:
     from autotune.plan.plan import Plan
+    from autotune.session.loaded_model import LoadedModel
 
 _MOST_SIZES_NAMED = 8
+_TOLERANCE = 1e-4
 
 _plan = click.argument("path", metavar="PLAN")
 _output = click.option("-o", "--output", metavar="PLAN", help="Where to write the result.  [default: over PLAN]")
@@ -93,6 +96,9 @@ def explain(path: str, layer: str, database: str | None, format: str) -> None:
 @click.option("--algorithm", metavar="NAME", help="im2col, gemm, direct or winograd.  [default: the layer's own]")
 @click.option("--params", multiple=True, metavar="KNOB=VALUE,...", help="Values for some of the algorithm's knobs.")
 @click.option("--threads", type=int, help="The layer's thread count.")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "int16", "int8"]), help="Its type, in a plan with an error bound."
+)
 @options.database
 @_output
 @options.format
@@ -102,6 +108,7 @@ def pin(
     algorithm: str | None,
     params: tuple[str, ...],
     threads: int | None,
+    dtype: str | None,
     database: str | None,
     output: str | None,
     format: str,
@@ -115,11 +122,13 @@ def pin(
     Examples:
       autotune plan pin model.plan.json 3 --algorithm direct
       autotune plan pin model.plan.json conv1 --algorithm winograd --params m=2x2 --threads 1
+      autotune plan pin model.plan.json fc --dtype float32
     """
+    from autotune.core.dtypes import DTYPES
     from autotune.plan.editing import Wish, pinned
     from autotune.tools.plans.trials import trials_for
 
-    wish = Wish(algorithm and algorithm.strip().lower(), _params(params), threads)
+    wish = Wish(algorithm and algorithm.strip().lower(), _params(params), threads, DTYPES[dtype] if dtype else None)
     _edit(
         path, output, lambda old: pinned(old, layer, wish, lambda problems: trials_for(old, problems, database)), format
     )
@@ -147,16 +156,30 @@ def unpin(path: str, layer: str, output: str | None, format: str) -> None:
 @_plan
 @options.inputs
 @click.option(
-    "--tolerance", type=click.FloatRange(0), default=1e-4, show_default=True, help="The most error in an output."
+    "--tolerance",
+    type=click.FloatRange(0),
+    help=f"The most error in an output.  [default: {_TOLERANCE:g}, or the plan's own bound]",
 )
+@image_options.images
 @options.weights
 @options.format
-def check(model: str, path: str, inputs: str | None, tolerance: float, weights: str | None, format: str) -> None:
+def check(
+    model: str,
+    path: str,
+    inputs: str | None,
+    tolerance: float | None,
+    images: ImageOptions,
+    weights: str | None,
+    format: str,
+) -> None:
     """Compare each layer's result under PLAN with a plain run's, where every convolution is direct and unfused.
 
     An error is the largest difference over the largest value. own_error is a layer's on the plain run's input, and
     error includes what it inherits. The exit status is 1 if an output's is above --tolerance, and 2 if the plan is
     another network's.
+
+    A plan that narrows layers is compared with float32 instead, by the relative RMS error of each output on --inputs.
+    It fails if the whole of an error's interval is above the bound.
 
     \b
     Example:
@@ -170,8 +193,11 @@ def check(model: str, path: str, inputs: str | None, tolerance: float, weights: 
     loaded_model = LoadedModel(model, path, None, weights)
     if loaded_model.plan is None:
         raise AutotuneError("there is no plan for this CPU to check: run tune-network here")
+    if loaded_model.model.narrowings or loaded_model.lost_precision:
+        sys.exit(_check_precision(loaded_model, inputs, images, tolerance, format))
+    tolerance = _TOLERANCE if tolerance is None else tolerance
     with pinned(loaded_model.cpus):
-        checks = check_each_size(loaded_model, inputs)
+        checks = check_each_size(loaded_model, inputs, images)
     rows = (row for found in checks for row in (*found.layers, *found.outputs))
     click.echo(render_rows([row | {"within_tolerance": row["error"] <= tolerance} for row in rows], format))
     worst = max(row["error"] for found in checks for row in found.outputs)
@@ -183,6 +209,23 @@ def check(model: str, path: str, inputs: str | None, tolerance: float, weights: 
         verdict += f". Layer {layer!r} adds the most: try 'autotune plan pin' with --algorithm direct"
     options.below_table([verdict], format)
     sys.exit(0 if worst <= tolerance else 1)
+
+
+def _check_precision(
+    loaded_model: "LoadedModel", inputs: str | None, images: ImageOptions, tolerance: float | None, format: str
+) -> int:
+    """Print each output's error, and return the exit status."""
+    from autotune.cli.output.tables import render
+    from autotune.tools.plans.check_precision import check_precision
+
+    accuracy, bound = check_precision(loaded_model, inputs, images, tolerance)
+    rows = [[name, each.value, each.low, each.high, each.low <= bound] for name, each in accuracy.errors.items()]
+    click.echo(render(("output", "error", "low", "high", "within_tolerance"), rows, format))
+    is_within = all(row[-1] for row in rows)
+    verdict = "within" if accuracy.worst.value <= bound else "not clearly above" if is_within else "above"
+    line = f"The outputs' error is {accuracy.worst.value:.3g} on {accuracy.samples} feeds, {verdict} {bound:g}"
+    options.below_table([line], format)
+    return 0 if is_within else 1
 
 
 def _edit(path: str, output: str | None, change: Callable[["Plan"], "Plan"], format: str) -> None:

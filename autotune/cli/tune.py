@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from autotune.cli import options
+from autotune.cli import image_options, options
 from autotune.graph.zoo import NAMES
-from autotune.tuning.budget import DEFAULT_BUDGET_SECONDS
+from autotune.tuning.budget import DEFAULT_BUDGET_SECONDS, PRECISION_BUDGET_SECONDS
 
 _HELP = f"""Tune MODEL's convolutions and matrix products on this machine, and write a plan for autotune.Session.
 
@@ -19,6 +19,7 @@ Examples:
   tune-network resnet18
   tune-network model.onnx --threads 2 --input-shape 1,3,320,320 -o model.plan.json
   tune-network model.onnx --inputs recording/
+  tune-network model.onnx --inputs photos/ --max-error 0.03
   tune-network model.onnx --max-latency 40 --cpus 4-7
   tune-network model.onnx --cluster tcp://10.0.0.1:8786 -o plans/
   tune-network layers.csv --format csv
@@ -39,7 +40,8 @@ Examples:
     "--budget",
     type=float,
     metavar="SECONDS",
-    help=f"The most wall-clock time for the whole command. 0 only predicts.  [default: {DEFAULT_BUDGET_SECONDS}]",
+    help="The most wall-clock time for the whole command. 0 only predicts.  "
+    f"[default: {DEFAULT_BUDGET_SECONDS}, or {PRECISION_BUDGET_SECONDS} with an error bound]",
 )
 @click.option("--exhaustive", is_flag=True, help="Measure every legal candidate, with no time limit but --budget.")
 @options.seed
@@ -61,6 +63,15 @@ Examples:
 @click.option(
     "--max-latency", type=float, metavar="MS", help="A deadline for the whole network, met with least energy."
 )
+@click.option(
+    "--max-error",
+    type=float,
+    metavar="SHARE",
+    help="Let layers run in int16 or int8, within this relative RMS error of each output on --inputs, such as 0.03.",
+)
+@click.option("--max-drop", type=float, metavar="POINTS", help="The same, within a loss of top-1 against --truth.")
+@image_options.truth
+@image_options.images
 @options.energy
 @options.cpus
 @click.option("--space", "spaces", multiple=True, metavar="FILE", help="A TOML file that overrides knobs' values.")

@@ -15,7 +15,7 @@ import onnx
 from autotune.compiler import cuts, folding, types
 from autotune.compiler.builder import Builder, Unsupported
 from autotune.compiler.inference import output_slots, stand_in
-from autotune.compiler.passes import fusion, numerics, ordering, requantising, rewrites
+from autotune.compiler.passes import fusion, narrowing, numerics, ordering, requantising, rewrites
 from autotune.compiler.passes.patterns import Neighbours
 from autotune.compiler.rules import RULES
 from autotune.core.extents import NotConstant, constant, free_sizes_in
@@ -41,7 +41,8 @@ _log = logging.getLogger(__name__)
 
 
 def region_of(model: Model) -> Region:
-    return Region(model.opset, model.nodes, model.constants, [port.name for port in model.outputs], model.stored_values)
+    outputs = [port.name for port in model.outputs]
+    return Region(model.opset, model.nodes, model.constants, outputs, model.stored_values, model.narrowings)
 
 
 @limits.explaining_exhaustion("the model")
@@ -69,6 +70,7 @@ def lower_region(
         ops = rewrites.cheapened(fusion.fuse(ordering.needed(builder.ops, outputs.values())))
         requantising.simplify(ops)
         numerics.mark_local_layers(ops, [outputs[name] for name in (outputs if region.is_body else handed_on)])
+        ops = narrowing.narrowed(ops, region.narrowings)
     shapes = {name: slot.shape for name, slot in slots.items() if slot.shape is not None}
     graph = Graph(shapes, ordering.grouped(ops), slots, outputs, [], lowering.outcomes)
     places = {layer: place for place, layer in enumerate(graph.layers)}

@@ -5,15 +5,18 @@ import heapq
 import logging
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import onnx
+import xxhash
 from google.protobuf.message import DecodeError, EncodeError
 
 from autotune.core.listing import listed
+from autotune.core.precision import Narrowings
 from autotune.errors import AutotuneError, NewerFormatError, printable
 from autotune.files import byte_sources
 from autotune.files.access import StrPath, describe
@@ -52,12 +55,31 @@ class Model:
     outputs: list[Port]
     stored_values: int  # in its initializers and Constant nodes
     header: bytes  # the serialised model without its nodes and weights: its metadata, and the types that it declares
+    narrowings: Narrowings = field(default_factory=dict)  # the float32 layers that are to run in a narrow type
 
     @functools.cached_property
     def digest(self) -> str:
         """Tells this model from others by its structure, whatever its weights' values and its names are."""
         inputs = [port.name for port in self.inputs]
         return structure_digest(self.nodes, self.constants, inputs, [port.name for port in self.outputs])
+
+    @functools.cached_property
+    def weights_digest(self) -> str:
+        """Tells this model from others of its structure by the values of its constants."""
+        hasher = xxhash.xxh3_128()
+        for name in dict.fromkeys(name for node in self.nodes for name in (*node.input, *captured(node))):
+            if name in self.constants:
+                values = self.constants[name].load()
+                hasher.update(str(values.tolist()).encode() if values.dtype.hasobject else values.tobytes())
+        for node in _nested(self.nodes):
+            for tensor in tensors_in(node):
+                hasher.update(tensor.SerializeToString())
+        return hasher.hexdigest()
+
+    @functools.cached_property
+    def repeated_names(self) -> set[str]:
+        """Those that several nodes have, in any of its subgraphs."""
+        return {name for name, count in Counter(map(name_of, _nested(self.nodes))).items() if count > 1}
 
     @functools.cached_property
     def inputs(self) -> list[Port]:
@@ -173,8 +195,8 @@ def _read(proto: onnx.ModelProto, tensors: weights_reader.Tensors, label: str, n
 
 def _header(proto: onnx.ModelProto) -> bytes:
     """Strip the model of all that is large, in place, and serialise the rest."""
-    for field in "node", "initializer", "sparse_initializer":
-        proto.graph.ClearField(field)
+    for part in "node", "initializer", "sparse_initializer":
+        proto.graph.ClearField(part)
     proto.ClearField("functions")
     proto.ClearField("training_info")
     return proto.SerializeToString()

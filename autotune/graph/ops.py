@@ -15,6 +15,7 @@ from autotune.core.dtypes import FLOAT32, INT32, DType
 from autotune.core.extents import (
     Size,
 )
+from autotune.core.precision import Narrowings
 from autotune.core.problem import Activation, FusedGroup, Numerics, SizedProblem
 from autotune.graph.shapes import Shape
 from autotune.graph.values import Constant, Ref, SizeArray, Slot
@@ -60,7 +61,7 @@ class Writer(Op):
 class Conv(Writer):
     """The sources are the input and perhaps a residual. They and the target are (batch, height, width, channels).
 
-    If its `dtype` is an integer, so are its weights, its input and its bias.
+    If its `dtype` is an integer, so are its input and its bias, and its weights once they are packed.
     """
 
     shape: ConvShape
@@ -245,6 +246,7 @@ class Region:
     constants: Mapping[str, Constant]
     outputs: Sequence[str]
     stored_values: int  # which bound the work of folding constants
+    narrowings: Narrowings = field(default_factory=dict)
     is_body: bool = False
 
 

@@ -111,18 +111,22 @@ def read_inputs(path: StrPath, ports: Sequence[Port], what: str, is_mapped: bool
     return arrays
 
 
-def _files(path: StrPath) -> list[StrPath]:
-    """The path itself, or a folder's arrays at any depth, in sorted order and without the hidden ones."""
-    if not os.path.isdir(path):
-        return [path]
-    found: list[StrPath] = [
+def array_files(folder: StrPath) -> list[StrPath]:
+    """Those at any depth, in sorted order and without the hidden ones."""
+    return [
         file
-        for file in sorted(Path(path).rglob("*"))
-        if file.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        for file in sorted(Path(folder).rglob("*"))
+        if file.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     ]
+
+
+def _files(path: StrPath) -> list[StrPath]:
+    """The path itself, or a folder's arrays."""
+    found = array_files(path) if os.path.isdir(path) else [path]
     if not found:
         raise AutotuneError(
-            f"{describe(path, 'folder')} has no .npy or .npz file and no recording that can be read: check the path"
+            f"{describe(path, 'folder')} has no .npy or .npz file, no image and no recording that can be read: "
+            "check the path"
         )
     return found
 

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from autotune.core.arrays import Array
 from autotune.core.dtypes import FLOAT32, DType
 from autotune.core.problem import Params, SizedProblem
@@ -62,6 +64,11 @@ class Packing(ABC):
     @abstractmethod
     def pack(self, weights: Array, packed: Array) -> None:
         """Fill all of the flat array `packed` from weights in ONNX's order."""
+
+    def rounded(self, weights: Array) -> Array:
+        """Whole numbers, if this holds those."""
+        is_rounded = weights.dtype.kind == "f" and self.element.kind != "float"
+        return np.rint(weights).astype(self.element.numpy) if is_rounded else weights
 
 
 class Schedule(ABC):

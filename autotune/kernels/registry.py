@@ -2,7 +2,7 @@
 
 import functools
 
-from autotune.core.dtypes import INT8
+from autotune.core.dtypes import FLOAT32, INT8
 from autotune.core.machine import Machine
 from autotune.core.problem import Config, Params, SizedProblem, checked_threads
 from autotune.core.trial import Trial
@@ -43,8 +43,8 @@ def refusal(name: str, problem: SizedProblem) -> str | None:
 
 
 def mixes_windows(problem: SizedProblem, config: Config) -> bool:
-    """Whether an output may feel an input outside its window. In int8 none does, since every algorithm is exact."""
-    return not ALGORITHMS[config.algorithm].is_local and problem.dtype != INT8
+    """Whether an output may feel an input outside its window by much. Integers saturate, so among them none is huge."""
+    return not ALGORITHMS[config.algorithm].is_local and problem.dtype == FLOAT32
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
+from autotune.core.dtypes import FLOAT32, INT8, DType
 from autotune.core.problem import Assignment, Config, FusedGroup, Params, SizedProblem, checked_threads
 from autotune.core.trial import Trial, sound
 from autotune.costmodel.candidates import Candidate
@@ -27,6 +28,7 @@ class Wish:
     algorithm: str | None = None
     params: Params = field(default_factory=dict)
     threads: int | None = None
+    dtype: DType | None = None
 
 
 def pinned(plan: Plan, layer: str, wish: Wish, stored_trials: StoredTrials) -> Plan:
@@ -42,6 +44,8 @@ def pinned(plan: Plan, layer: str, wish: Wish, stored_trials: StoredTrials) -> P
     target = named_target(plan.machine.isa)
     most_threads = max(plan.threads, wish.threads or 1)
     layers = list(plan.layers)
+    for place in places if wish.dtype else ():
+        layers[place] = _in_type(layers[place], wish.dtype or FLOAT32, plan, target)
     stored = stored_trials({layers[place].problem for place in touched})
     trials = [trial for trial in sound(stored) if trial.config.threads <= most_threads]
     trials.sort(key=lambda trial: trial.steady_time_ms)
@@ -50,8 +54,21 @@ def pinned(plan: Plan, layer: str, wish: Wish, stored_trials: StoredTrials) -> P
         ours = [trial for trial in trials if trial.problem == entry.problem]
         config = _wished(entry, wish, ours, target) if place in places else _alone(entry, plan, ours, target)
         layers[place] = replace(_running(entry, config, ours), pinned=place in places)
-    changed = replace(plan, layers=tuple(layers), threads=most_threads)
-    return replace(changed, sizes=_sizes(plan, changed))
+    return _without_stale_figures(replace(plan, layers=tuple(layers), threads=most_threads), plan)
+
+
+def _in_type(entry: PlanLayer, dtype: DType, plan: Plan, target: Target) -> PlanLayer:
+    """The entry with another type, and that type's default choice."""
+    if entry.dtype == dtype:
+        return entry
+    if plan.precision is None or entry.name not in plan.precision.layers:
+        way_out = "only a float32 layer with a name of its own can" if plan.precision else "tune with --max-error"
+        raise AutotuneError(f"layer {entry.name!r} cannot change its type, as the plan has no scales for it: {way_out}")
+    # Only the weights could show that int8's larger tiles are safe.
+    numerics = entry.numerics if entry.numerics == "local" else "long_sums" if dtype == INT8 else "any"
+    entry = replace(entry, dtype=dtype, numerics=numerics)
+    config = default_config(entry.constrained_problem, plan.threads, target, plan.machine, plan.algorithms)
+    return _without_figures(entry, config)
 
 
 def unpinned(plan: Plan, layer: str) -> Plan:
@@ -67,12 +84,14 @@ def _with_their_groups(plan: Plan, places: set[int]) -> list[int]:
 def with_pins_of(plan: Plan, source: PlanContents, chains: Sequence[Sequence[FusedGroup]]) -> Plan:
     """`plan` with just the pins that `source` has. `chains` are the layers that can run fused, at each size."""
     target = named_target(plan.machine.isa)
+    calibrated = plan.precision.layers if plan.precision else {}
+    types = {entry.name: entry.dtype for entry in source.layers if entry.pinned and entry.name in calibrated}
     parts = []
-    for (_, layers), fusable in zip(sections(plan), chains, strict=True):
+    for (_, own), fusable in zip(sections(plan), chains, strict=True):
+        layers = [_in_type(entry, types.get(entry.name, entry.dtype), plan, target) for entry in own]
         pins = pins_of(source, named(layers), fusable, plan.threads, target)
         parts.append(_pinned_as(layers, pins, plan, target))
-    changed = replace(plan, layers=joined(parts))
-    return replace(changed, sizes=_sizes(plan, changed))
+    return _without_stale_figures(replace(plan, layers=joined(parts)), plan)
 
 
 def _pinned_as(layers: Sequence[PlanLayer], pins: Assignment, plan: Plan, target: Target) -> list[PlanLayer]:
@@ -164,14 +183,16 @@ def _without_figures(entry: PlanLayer, config: Config) -> PlanLayer:
     )
 
 
-def _sizes(old: Plan, new: Plan) -> tuple[TunedSize, ...]:
-    """The sizes, without the whole network's figures where one of its layers has changed."""
+def _without_stale_figures(new: Plan, old: Plan) -> Plan:
+    """Drop the whole network's figures where one of its layers has changed."""
     changed = {
         before.size
         for before, after in zip(old.layers, new.layers, strict=True)
-        if (before.config, before.group) != (after.config, after.group)
+        if (before.config, before.group, before.dtype) != (after.config, after.group, after.dtype)
     }
-    return tuple(
+    sizes = tuple(
         TunedSize(size.inputs, ranges=size.ranges, unknown=size.unknown) if number in changed else size
         for number, size in enumerate(old.sizes)
     )
+    precision = replace(new.precision, accuracy=None, speedup=None) if new.precision and changed else new.precision
+    return replace(new, sizes=sizes, precision=precision)

@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+import msgspec
 from msgspec import structs
 
 from autotune.core.dtypes import DTYPES, FLOAT32, DType
 from autotune.core.kinds import ProblemShape, parse_shape
 from autotune.core.machine import Machine
 from autotune.core.rows import rounded
-from autotune.errors import AutotuneError, NewerFormatError
+from autotune.errors import AutotuneError, NewerFormatError, printable
 from autotune.files.access import StrPath, describe, write_atomically
 from autotune.files.json_fields import (
     as_object,
@@ -25,6 +26,7 @@ from autotune.files.json_fields import (
 )
 from autotune.files.text import read_json_text
 from autotune.plan import schema
+from autotune.plan.precision import Precision
 from autotune.plan.values import PlanContents, PlanLayer, ShapeRange, TunedSize
 from autotune.system import limits
 
@@ -74,6 +76,7 @@ def plan_text(plan: PlanContents) -> str:
         "machine": {**machine, **plan.machine_unknown},
         "sizes": [_size_document(size) for size in plan.sizes],
         "layers": [_layer_document(layer, has_size=bool(plan.sizes)) for layer in plan.layers],
+        **_if_set(precision=msgspec.to_builtins(plan.precision)),
     }
     return dumps(document) + "\n"
 
@@ -155,6 +158,7 @@ def parse_contents(text: str, place: str) -> PlanContents:
         digest=fields.digest or None,
         algorithms=fields.algorithms or None,
         partial=version == 1 or fields.partial,
+        precision=_read_precision(fields.precision, f"{place}, precision"),
         unknown=unknown_fields(document, schema.PlanFields),
         machine_unknown=unknown_fields(fields.machine, schema.MachineFields),
     )
@@ -200,6 +204,13 @@ def _read_machine(values: object, place: str) -> Machine:
     fields = checked(as_object(values, place), schema.MachineFields, place)
     fields.features = tuple(sorted(fields.features))
     return Machine(**structs.asdict(fields))
+
+
+def _read_precision(values: object, place: str) -> Precision | None:
+    try:
+        return None if values is None else msgspec.convert(values, Precision)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise AutotuneError(f"{place} is damaged ({printable(error)}): restore the file, or tune again") from None
 
 
 def _read_size(values: _Values, place: str) -> TunedSize:

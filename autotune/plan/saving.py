@@ -1,6 +1,7 @@
 """Saving a plan where another may lie, so that no work is lost (docs/how-to/plans.md)."""
 
 import fcntl
+import math
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from autotune.plan import folder as plan_folder
 from autotune.plan.file_format import plan_bytes, read_plan, write_plan
 from autotune.plan.identity import ModelIdentity
 from autotune.plan.index import named
+from autotune.plan.narrowed import narrowings_of
 from autotune.plan.partial import without_stale_phases
 from autotune.plan.values import PlanContents, PlanLayer, is_measured, joined, sections
 from autotune.system import limits
@@ -40,7 +42,8 @@ def add_to(plan: PlanContents, path: StrPath) -> StrPath:
     if plan_folder.is_folder(path):
         path = plan_folder.place_in(path, plan)
     old = plan_at(path)
-    if old and ModelIdentity.of(plan).owns(old) and not _other_conditions(old, plan):
+    # One calibration, with one type for each layer, serves all of a plan's sizes.
+    if old and ModelIdentity.of(plan).owns(old) and not _other_conditions(old, plan) and not plan.precision:
         plan = _with_other_sizes(plan, old)
     _replace(plan, path, old)
     return path
@@ -124,6 +127,8 @@ def _loss(old: PlanContents, new: PlanContents) -> str | None:
     other = _other_conditions(old, new)
     if other and is_measured(old.layers):
         return f"was measured for {other}"
+    if narrowings_of(old) and _time_ms(old) < _time_ms(new):  # a tuning cannot race another's types and scales
+        return "was faster when it was timed"
     for size, layers in sections(old):
         if not is_measured(layers):
             continue
@@ -142,6 +147,10 @@ def _loss(old: PlanContents, new: PlanContents) -> str | None:
     return None
 
 
+def _time_ms(plan: PlanContents) -> float:
+    return sum(size.time_ms or math.inf for size in plan.sizes)
+
+
 def _pin_keys(layer: PlanLayer) -> list[object]:
     """A pin follows its layer's name to other sizes, and in a list its shape."""
     return [(layer.name, layer.algorithm), (layer.shape, layer.algorithm)]
@@ -158,8 +167,13 @@ def _other_conditions(old: PlanContents, new: PlanContents) -> str | None:
         "another thread count": old.threads != new.threads,
         "another objective": (old.objective, old.max_latency_ms) != (new.objective, new.max_latency_ms),
         "other algorithms": old.algorithms != new.algorithms,
+        "another error bound or other weights": _precision_aim(old) != _precision_aim(new),
     }
     return next((what for what, differs in differences.items() if differs), None)
+
+
+def _precision_aim(plan: PlanContents) -> object:
+    return plan.precision and (plan.precision.max_error, plan.precision.max_drop, plan.precision.weights)
 
 
 def _with_other_sizes(plan: PlanContents, old: PlanContents) -> PlanContents:

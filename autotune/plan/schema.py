@@ -33,7 +33,7 @@ KnobValue = Annotated[
 ]
 
 # The keys that format 2 added. In a file of format 1 they are a user's own, and mean nothing.
-PLAN_KEYS_OF_FORMAT_2 = "digest", "algorithms", "partial"
+PLAN_KEYS_OF_FORMAT_2 = "digest", "algorithms", "partial", "precision"
 SIZE_KEYS_OF_FORMAT_2 = ("ranges",)
 LAYER_KEYS_OF_FORMAT_2 = "size", "dtype", "numerics"
 
@@ -51,6 +51,7 @@ class PlanFields(Struct):
     max_latency_ms: Figure | None = None
     cpus: Cpus = ()
     sizes: NestedList | None = None
+    precision: Nested = None
 
 
 class MachineFields(Struct):

@@ -8,6 +8,7 @@ from autotune.core.dtypes import FLOAT32, DType
 from autotune.core.kinds import ProblemShape
 from autotune.core.machine import Machine
 from autotune.core.problem import Activation, Config, FusedGroup, Numerics, Params, SizedProblem
+from autotune.plan.precision import Precision
 
 TimeSource = Literal["measured", "predicted"]
 Unknown = Mapping[str, Any]  # keys that a user or a later release added to the file, which saving keeps
@@ -84,6 +85,7 @@ class PlanContents:
     digest: str | None = None  # of the model's structure
     algorithms: tuple[str, ...] | None = None  # those that tuning was held to, or None for all
     partial: bool = False  # whether it may lack the layers that format 1 does not list
+    precision: Precision | None = field(default=None, hash=False)  # if it was tuned within an error
     unknown: Unknown = field(default_factory=dict, compare=False, repr=False)
     machine_unknown: Unknown = field(default_factory=dict, compare=False, repr=False)
 

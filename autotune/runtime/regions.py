@@ -4,6 +4,7 @@ A region has a few variants. Each was compiled with some numbers of its signatur
 some requirements. Most models need one. A variant whose graph leaves a `rest` leads on to that region.
 """
 
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -252,8 +253,11 @@ class RegionCode:
         while True:
             free, sizes = with_free_axes(signature.numbers, groups)
             inputs = described_inputs(signature.kinds, sizes)
+            # Calibration saw the model's own constants, and says nothing of a feed that replaces one.
+            is_calibrated = self._region.constants.keys().isdisjoint(inputs)
+            region = self._region if is_calibrated else replace(self._region, narrowings={})
             try:
-                graph = lower_region(self._region, inputs, self._body)
+                graph = lower_region(region, inputs, functools.partial(_CompiledBody, parent=self, around=region))
                 executable = self._toolchain.compile(graph, self._is_first)
                 break
             except NotConstant as error:
@@ -273,19 +277,16 @@ class RegionCode:
             )
         return variant
 
-    def _body(self, graph: onnx.GraphProto, outer: Mapping[str, Constant]) -> Body:
-        return _CompiledBody(graph, outer, self)
-
 
 class _CompiledBody(Body):
     """The body of an If, a Loop or a Scan, as a region."""
 
-    def __init__(self, graph: onnx.GraphProto, outer: Mapping[str, Constant], parent: RegionCode) -> None:
+    def __init__(
+        self, graph: onnx.GraphProto, outer: Mapping[str, Constant], parent: RegionCode, around: Region
+    ) -> None:
         super().__init__(graph)
         constants = {**outer, **{name: Constant.of(array) for name, array in self.constants.items()}}
-        region = replace(
-            parent._region, nodes=list(graph.node), constants=constants, outputs=self.outputs, is_body=True
-        )
+        region = replace(around, nodes=list(graph.node), constants=constants, outputs=self.outputs, is_body=True)
         self._code = RegionCode(region, parent._toolchain, {}, parent, is_body=True)
         self._reads = {name for node in graph.node for name in (*node.input, *captured(node))} | {*self.outputs}
         self._variables = self._reads - constants.keys()

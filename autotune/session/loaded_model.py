@@ -1,6 +1,7 @@
 """A model and its plan on this machine."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from autotune.errors import warn
 from autotune.files.access import StrPath
 from autotune.graph.model import Model, ModelLike, load_model
 from autotune.graph.ops import Graph
-from autotune.graph.sample_inputs import Feed, SampleFeeds, made_up_feed, read_samples
+from autotune.graph.sample_inputs import Feed, SampleFeeds, made_up_feed
 from autotune.graph.shapes import Shape
 from autotune.graph.sizes import InputSize, input_shapes
 from autotune.jit.host import Host, this_machine
 from autotune.jit.target import Target, host_target
 from autotune.plan import folder
 from autotune.plan.matching import PlanMatcher
+from autotune.plan.narrowed import in_float32, narrowings_of
 from autotune.plan.plan import Plan, TunedSize, plan_from
 from autotune.system import native, sysfs
 from autotune.system.affinity import CpuList, allowed_cpus, checked_cpus, pinned
@@ -36,7 +38,11 @@ class LoadedModel:
         self.cpus = checked_cpus(cpus)
         threads = None if threads is None else checked_threads(threads)
         self.plan = plan_from(self._from_folder(plan, threads, target), "plan")
-        ours = self.plan if self.plan and Host.detect(target).has_cpu_of(self.plan.machine) else None
+        is_for_this_cpu = self.plan is not None and Host.detect(target).has_cpu_of(self.plan.machine)
+        self.lost_precision = ""  # why a plan that narrows layers runs in float32, if it does
+        if self.plan and self.plan.precision:
+            self._take_precision(self.plan, is_for_this_cpu)
+        ours = self.plan if is_for_this_cpu else None
         self.cpus = self.cpus or _planned_cpus(ours)
         with pinned(self.cpus):
             self.host = Host.detect(target)
@@ -47,6 +53,21 @@ class LoadedModel:
             warn(f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus")
         self._is_frugal = ours is not None and ours.objective != "time"
         self.matcher = PlanMatcher(self.plan, self.threads, target, machine)
+
+    def _take_precision(self, plan: Plan, is_for_this_cpu: bool) -> None:
+        """Narrow the model's layers as the plan says, or else drop that part of the plan."""
+        narrowings = narrowings_of(plan)
+        if not narrowings or plan.precision is None:
+            return
+        if not is_for_this_cpu:
+            reason = "its types were chosen on another CPU"
+        elif (plan.digest, plan.precision.weights) != (self.model.digest, self.model.weights_digest):
+            reason = "its scales were calibrated for other weights"
+        else:
+            self.model = replace(self.model, narrowings=narrowings)
+            return
+        warn(f"the plan runs in float32, since {reason}: run tune-network on this model here, with --max-error")
+        self.plan, self.lost_precision = in_float32(plan), reason
 
     def _from_folder(self, plan: Plan | StrPath | None, threads: int | None, target: Target) -> Plan | StrPath | None:
         if plan is None or isinstance(plan, Plan) or not folder.is_folder(plan):
@@ -65,10 +86,13 @@ class LoadedModel:
     def samples(
         self, path: StrPath | None, batch_size: int | None = None, size: InputSize | None = None
     ) -> SampleFeeds:
-        """Those that `path` holds, or else one that is made up."""
+        """Those that `path` holds, or else one that is made up. Of images, one batch stands for all."""
         sizes = [] if size is None else [size]
         if path is not None:
-            return read_samples(path, self.model, batch_size, sizes, self.expected_shapes())
+            from autotune.datasets.feeds import FeedRequest, read_dataset  # it loads Pillow, which serving never needs
+
+            request = FeedRequest(batch_size, sizes, self.expected_shapes(), most_images=1)
+            return read_dataset(path, self.model, request).samples
         feed = made_up_feed(self.model, self.sizes(batch_size, sizes)[0], np.random.default_rng(0))
         return SampleFeeds.of(self.model, [feed])
 

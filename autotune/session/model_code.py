@@ -4,7 +4,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from autotune.compiler.executable import Executable
+from autotune.errors import warn
 from autotune.files import locations
 from autotune.graph.ops import Graph
 from autotune.jit.cache import CodeCache
@@ -19,6 +22,10 @@ from autotune.runtime.thread_pool import ThreadPool
 from autotune.runtime.weights import PackedWeights
 from autotune.session.loaded_model import LoadedModel
 from autotune.system import fork_safety
+
+# Of an input's largest value, over that of the samples that calibrated a plan.
+_LEAST_PEAK = 1 / 32
+_MOST_PEAK = 4
 
 # Taken after a lane's. A child that is forked in mid-build would inherit locks of Python's own, held for ever.
 BUILDING = threading.RLock()
@@ -69,6 +76,8 @@ class ModelCode:
         exact_sizes = (size for size in loaded_model.tuned_sizes if not size.ranges)
         self._planned = list(filter(None, (self._usual.signature_of_shapes(size.inputs) for size in exact_sizes)))
         self._tuned = set(self._planned)  # which best-of adds to
+        precision = loaded_model.plan.precision if loaded_model.plan and loaded_model.model.narrowings else None
+        self._unchecked_peaks = dict(precision.input_peaks) if precision else {}
 
     def plan(self) -> Plan | None:
         return self.loaded_model.plan
@@ -80,6 +89,8 @@ class ModelCode:
 
     def run(self, feed: Mapping[str, Any], workspace: Workspace) -> dict[str, Any]:
         """The outputs for a checked feed. If the usual algorithms would spread an outlier, local ones give them."""
+        if self._unchecked_peaks:
+            self._check_peaks(feed)
         signature = self._usual.signature(feed)
         variant, runner = self._runner(signature, workspace)
         is_checked = self._toolchain.mixes
@@ -91,6 +102,16 @@ class ModelCode:
             if not has_nan(outputs.values()) and (is_checked or not has_outliers(feed.values())):
                 return outputs
         return self._local.run(feed, workspace, is_exact=signature in self._tuned)
+
+    def _check_peaks(self, feed: Mapping[str, Any]) -> None:
+        """Warn if an input was prepared unlike the calibration's. Only its first values that are not all 0 count."""
+        for name, calibrated in list(self._unchecked_peaks.items()):
+            peak = float(np.abs(feed[name]).max(initial=0)) if isinstance(feed.get(name), np.ndarray) else calibrated
+            if peak and self._unchecked_peaks.pop(name, 0) and not _LEAST_PEAK <= peak / calibrated <= _MOST_PEAK:
+                warn(
+                    f"input {name!r} reaches {peak:.3g}, but the plan was calibrated on values that reach "
+                    f"{calibrated:.3g}, so its error bound may not hold: tune it on samples that are prepared alike"
+                )
 
     def prepare(self, shapes: Mapping[str, Sequence[int]], workspace: Workspace) -> None:
         """Get the first region ready for inputs of these shapes, unless its sizes depend on their contents too."""

@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from autotune.core.machine import Machine
+from autotune.datasets.feeds import Inputs
+from autotune.datasets.presets import ImageOptions
 from autotune.energy import meters
 from autotune.errors import AutotuneError
 from autotune.files.access import StrPath
@@ -14,6 +16,7 @@ from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.host import Host
 from autotune.plan import folder
+from autotune.plan.narrowed import in_float32
 from autotune.plan.plan import Plan, plan_from
 from autotune.plan.values import PlanContents
 from autotune.system import limits, native
@@ -21,6 +24,8 @@ from autotune.system.affinity import CpuList, pinned
 from autotune.tuning.budget import run_deadline
 from autotune.tuning.destination import identity_of, with_late_pins
 from autotune.tuning.options import CheckedOptions, TuningOptions
+from autotune.tuning.precision.bounds import Metric
+from autotune.tuning.precision.tuner import PrecisionTuner
 from autotune.tuning.progress import running
 from autotune.tuning.result import TuningResult
 from autotune.tuning.tuner import Tuner
@@ -34,7 +39,7 @@ def tune(
     db: StrPath | None = None,
     batch_size: int | None = None,
     input_shape: InputSize | Sequence[InputSize] | None = None,
-    inputs: StrPath | None = None,
+    inputs: Inputs | None = None,
     weights: StrPath | None = None,
     algorithms: str | Sequence[str] | None = None,
     objective: str | None = None,
@@ -50,13 +55,22 @@ def tune(
     cost_model: StrPath | None = None,
     existing: Plan | StrPath | None = None,
     progress: bool = False,
+    max_error: float | None = None,
+    max_drop: float | None = None,
+    metric: Metric | None = None,
+    truth: StrPath | None = None,
+    labels: StrPath | None = None,
+    preset: str | None = None,
 ) -> Plan:
     """Find the best way to run each of a model's convolutions and products on this machine, within `budget` seconds.
 
     The arguments are those of `tune-network`. `input_shape` is a shape, a dict of shapes by input name,
-    or a list of either to tune several sizes into one plan. `inputs` is a file or a folder of sample feeds, or a
-    recording, and gives one plan for all their sizes. `existing` is an earlier plan or its file, whose
-    choices stand unless they are beaten.
+    or a list of either to tune several sizes into one plan. `inputs` is a list of feeds, a file or a folder of them
+    or of images, or a recording, and gives one plan for all their sizes. `existing` is an earlier plan or its file,
+    whose choices stand unless they are beaten.
+
+    With `max_error` or `max_drop`, layers may run in int16 or int8. `metric(outputs, index)` scores the outputs for
+    the feed at that index of `inputs`. Higher is better, and `max_drop` is in its units.
     """
     started = time.perf_counter()
     sizes: Sequence[InputSize] = []
@@ -92,6 +106,12 @@ def tune(
         cost_model=cost_model,
         existing=existing,
         progress=progress,
+        max_error=max_error,
+        max_drop=max_drop,
+        metric=metric,
+        truth=truth,
+        labels=labels,
+        images=ImageOptions(preset),
     )
 
     def earlier(checked: CheckedOptions, machine: Machine, most_threads: int) -> PlanContents | None:
@@ -123,11 +143,13 @@ def run(
         store = stack.enter_context(checked.store())
         progress = stack.enter_context(running(started, checked.budget, request.progress))
         store.call_while_waiting(lambda: progress("waiting for the database"))
-        tuner = Tuner(checked.workload, checked.context(space, machine, store, gauge), store, existing, progress)
-        if checked.budget:
-            outcome = tuner.run(run_deadline(started, checked.budget), request.exhaustive)
+        context = checked.context(space, machine, store, gauge)
+        deadline = run_deadline(started, checked.budget)
+        if goal := checked.precision_goal:
+            outcome = PrecisionTuner(checked.workload, goal, context, store, existing, progress).run(deadline)
         else:
-            outcome = tuner.predict()
+            tuner = Tuner(checked.workload, context, store, existing and in_float32(existing), progress)
+            outcome = tuner.run(deadline, request.exhaustive) if checked.budget else tuner.predict()
     with suppress(AutotuneError):  # a pipe reads only once, and a file may be gone by now
         latest = earlier(checked, machine, threads)
         outcome = replace(outcome, plan=with_late_pins(outcome.plan, checked.workload, existing, latest))

@@ -7,11 +7,13 @@ Readings take no time without a meter. A step that ends early leaves its time to
 A deadline is a moment on the clock of `time.perf_counter`, and may be infinite.
 """
 
+import sys
 import time
 from dataclasses import dataclass
 from typing import Self
 
 DEFAULT_BUDGET_SECONDS = 60
+PRECISION_BUDGET_SECONDS = 180
 
 _CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
 
@@ -41,6 +43,15 @@ _RECORDED_LAYER_READINGS_SHARE = 0.15
 _RECORDED_NETWORK_READINGS_SHARE = 0.2
 _LAST_READINGS_SHARE = 0.1  # of the run, for layers that the comparison took from outside the metered finalists
 _LAYER_READING_OVERHEAD_SECONDS = 0.1  # a layer is checked and timed again before it is read
+
+# Within an error bound. Each is a share of what is left when its step begins.
+_FLOAT32_SHARE = 0.2  # for the float32 plan, which is the one to beat
+_PASS_SHARE = 0.04  # for one pass over the samples
+_TYPE_TIMING_SHARE = 0.04
+_EXPLORING_SHARE = 0.7
+_LAYER_ERRORS_SHARE = 0.7  # of that. The rest is for verifying whole networks
+_NARROWED_SHARE = 0.65  # for tuning the layers in their new types
+_LEAST_DECIDING_SECONDS = 2
 
 # On a cluster.
 _WORKER_WAIT_SHARE = 0.1  # for more workers to answer once one has, between these limits
@@ -141,6 +152,37 @@ def attempt_deadline(races_deadline: float, attempts_left: int) -> float:
 def can_build_and_race(deadline: float, build_seconds: float, round_seconds: float) -> bool:
     """Return whether there is time to build one more program, and then for enough rounds."""
     return time.perf_counter() + build_seconds + _ROUNDS_WANTED * round_seconds <= deadline
+
+
+def float32_deadline(deadline: float) -> float:
+    return _part_way(deadline, _FLOAT32_SHARE)
+
+
+def affordable_feeds(deadline: float, run_ms: float | None) -> int:
+    """Return how many feeds one pass over the samples may take."""
+    seconds = _PASS_SHARE * (deadline - time.perf_counter())
+    return int(min(seconds * 1e3 / (run_ms or 1), sys.maxsize))
+
+
+def type_timing_deadline(deadline: float) -> float:
+    return _part_way(deadline, _TYPE_TIMING_SHARE)
+
+
+def exploring_deadline(deadline: float) -> float:
+    return _part_way(deadline, _EXPLORING_SHARE)
+
+
+def layer_errors_deadline(exploring: float) -> float:
+    return _part_way(exploring, _LAYER_ERRORS_SHARE)
+
+
+def narrowed_deadline(deadline: float) -> float:
+    return _part_way(deadline, _NARROWED_SHARE)
+
+
+def deciding_deadline(deadline: float) -> float:
+    """Return when the race against float32 must end. However late it is, that needs some rounds."""
+    return max(deadline, time.perf_counter() + _LEAST_DECIDING_SECONDS)
 
 
 def worker_wait_seconds(budget_seconds: float) -> float:

@@ -1,9 +1,10 @@
 """What a user asks of a tuning run, and the same once it has been checked."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 
 from autotune.core.machine import Machine
@@ -12,6 +13,8 @@ from autotune.core.problem import checked_seed, checked_threads
 from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.model_file import chosen_model
 from autotune.costmodel.space import Space
+from autotune.datasets.feeds import FeedRequest, Inputs
+from autotune.datasets.presets import ImageOptions
 from autotune.energy import meters
 from autotune.energy.estimate import Given
 from autotune.energy.gauge import Gauge
@@ -26,10 +29,15 @@ from autotune.plan.plan import Plan
 from autotune.plan.values import PlanContents
 from autotune.store import Store
 from autotune.system.affinity import CpuList, checked_cpus
-from autotune.tuning.budget import DEFAULT_BUDGET_SECONDS
+from autotune.tuning.budget import DEFAULT_BUDGET_SECONDS, PRECISION_BUDGET_SECONDS
 from autotune.tuning.context import TuningContext
+from autotune.tuning.precision.bounds import Bounds, Metric, TopOne
+from autotune.tuning.precision.samples import split
+from autotune.tuning.precision.tuner import PrecisionGoal
 from autotune.tuning.progress import checked_budget
 from autotune.tuning.workload import load_workload
+
+_IMAGES_TO_TIME = 1  # they all come to one size, and a network's time seldom depends on their values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +48,7 @@ class TuningOptions:
     db: StrPath | None
     batch_size: int | None
     input_shapes: Sequence[InputSize]
-    inputs: StrPath | None
+    inputs: Inputs | None
     algorithms: Sequence[str] | None
     objective: str | None
     max_latency: float | None
@@ -56,6 +64,13 @@ class TuningOptions:
     cost_model: StrPath | None
     existing: Plan | StrPath | None
     progress: bool
+    max_error: float | None = None
+    max_drop: float | None = None
+    metric: Metric | None = None
+    truth: StrPath | None = None
+    labels: StrPath | None = None
+    truth_by: str | None = None
+    images: ImageOptions = field(default_factory=ImageOptions)
 
 
 class CheckedOptions:
@@ -63,7 +78,8 @@ class CheckedOptions:
 
     def __init__(self, request: TuningOptions) -> None:
         self.request = request
-        self.budget = _budget(request.budget, request.exhaustive)
+        bounds = Bounds(request.max_error, request.max_drop)
+        self.budget = _budget(request.budget, request.exhaustive, bounds)
         self._seed = checked_seed(request.seed)
         self.cpus = checked_cpus(request.cpus)
         self._threads = None if request.threads is None else checked_threads(request.threads)
@@ -72,13 +88,35 @@ class CheckedOptions:
         self.rails = meters.rail_names(request.rails)
         self._given_watts = Given(request.static_watts, request.core_watts)
         self._model = chosen_model(request.cost_model)
-        self.workload = load_workload(
-            request.model, request.batch_size, request.input_shapes, request.weights, request.inputs, self._threads
+        _check_measure(request, bounds)
+        if bounds:
+            _check_bounded(request, self.budget, self._objective)
+        if request.images and request.inputs is None:
+            raise AutotuneError("the options for images are for those in --inputs: give that")
+        reading = FeedRequest(
+            images=request.images, most_images=math.inf if bounds else _IMAGES_TO_TIME, truth=request.truth
         )
+        sizes = request.batch_size, request.input_shapes
+        self.workload = load_workload(request.model, *sizes, request.weights, request.inputs, self._threads, reading)
+        self.precision_goal = self._precision_goal(bounds)
         if not self.workload.layers:
             warn("the model has no compiled convolution or product with constant weights, so there is nothing to tune")
         if self.rails and not self.budget:
             warn("a budget of 0 opens no meter, so it uses the newest stored readings, whatever their rails")
+
+    def _precision_goal(self, bounds: Bounds) -> PrecisionGoal | None:
+        request, dataset = self.request, self.workload.dataset
+        if not bounds or dataset is None:
+            return None
+        metric = request.metric
+        if metric and sum(map(len, dataset.sources)) < len(dataset.found):
+            raise AutotuneError(
+                "not every image was read, so the metric's index would not match your own: give a list of feeds"
+            )
+        if request.truth is not None:
+            labels = None if request.labels is None else os.fspath(request.labels)
+            metric = TopOne(dataset, os.fspath(request.truth), labels, request.truth_by)
+        return PrecisionGoal(bounds, metric, split(dataset.samples.feeds, self._seed))
 
     def threads(self, machine: Machine, default_threads: int) -> int:
         """Return the most threads that a layer may use on this machine."""
@@ -119,12 +157,41 @@ class CheckedOptions:
         )
 
 
-def _budget(budget: float | None, exhaustive: bool) -> float:
+def _budget(budget: float | None, exhaustive: bool, bounds: Bounds) -> float:
     if budget is None:
-        return math.inf if exhaustive else DEFAULT_BUDGET_SECONDS
+        return math.inf if exhaustive else PRECISION_BUDGET_SECONDS if bounds else DEFAULT_BUDGET_SECONDS
     if not checked_budget(budget) and exhaustive:
         raise AutotuneError("an exhaustive search cannot have a budget of 0, which measures nothing: drop one of them")
     return float(budget)
+
+
+def _check_measure(request: TuningOptions, bounds: Bounds) -> None:
+    """Refuse a truth or a metric that cannot be used, or that is lacking."""
+    has_truth, has_metric = request.truth is not None, request.metric is not None
+    if request.max_drop is not None and not (has_truth or has_metric):
+        raise AutotuneError("--max-drop needs a measure: give --truth, or a metric in Python")
+    if has_truth and has_metric:
+        raise AutotuneError("give either the truth or a metric, not both")
+    if has_metric and not callable(request.metric):
+        raise AutotuneError("the metric must be a function of the outputs and the sample's index")
+    if (has_truth or has_metric) and not bounds:
+        raise AutotuneError("--truth and a metric are for tuning precision: give --max-drop or --max-error")
+    if (request.labels or request.truth_by) and not has_truth:
+        raise AutotuneError("--labels and --truth-by explain the truth: give --truth")
+    if has_truth and isinstance(request.inputs, list | tuple):
+        raise AutotuneError("the truth names files: give the inputs as a path, or give a metric")
+
+
+def _check_bounded(request: TuningOptions, budget: float, objective: Objective) -> None:
+    """Refuse the options that an error bound needs and lacks, or cannot go with."""
+    if request.inputs is None:
+        raise AutotuneError("an error is measured on real samples: give about 100 with --inputs")
+    if not budget:
+        raise AutotuneError("an error has to be measured, which a budget of 0 cannot do: give more")
+    if request.exhaustive:
+        raise AutotuneError("an error bound does not go with --exhaustive: leave one out")
+    if objective.name != "time":
+        raise AutotuneError("an error bound is met in the least time: leave out --objective and --max-latency")
 
 
 def _objective_and_limit(name: str | None, limit_ms: float | None) -> tuple[Objective, float | None]:

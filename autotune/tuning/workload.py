@@ -9,12 +9,13 @@ from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 from autotune.core.dtypes import FLOAT32
+from autotune.core.precision import Narrowings
 from autotune.core.problem import Assignment, FusedGroup, SizedProblem
+from autotune.datasets.feeds import Dataset, FeedRequest, Inputs, read_dataset
 from autotune.errors import AutotuneError
 from autotune.files.access import StrPath
 from autotune.graph import zoo
 from autotune.graph.model import ModelLike, load_model
-from autotune.graph.sample_inputs import read_samples
 from autotune.graph.sizes import InputSize, check_batch_size, input_shapes
 from autotune.graph.structure import digest_of
 from autotune.plan.partial import may_be_product
@@ -51,6 +52,7 @@ class Section:
 class Workload:
     label: str
     sections: list[Section]
+    dataset: Dataset | None = None  # the samples that its one network is for
 
     @property
     def digest(self) -> str:
@@ -69,16 +71,26 @@ class Workload:
         """About what its weights come to once packed."""
         return sum(problem.weight_count * problem.dtype.bytes for _, problem in self.layers) * 3 // 2 // FLOAT32.bytes
 
+    def narrowed(self, narrowings: Narrowings, threads: int) -> "Workload":
+        """The same samples' network, with some layers in a narrow type."""
+        assert self.dataset
+        model = replace(self.networks[0].model, narrowings=narrowings)
+        return replace(self, sections=[_section(network_for(model, self.dataset.samples, threads))])
+
 
 def load_workload(
     source: ModelLike,
     batch_size: int | None,
     sizes: Sequence[InputSize],
     weights: StrPath | None = None,
-    inputs: StrPath | None = None,
+    inputs: Inputs | None = None,
     threads: int | None = None,
+    reading: FeedRequest | None = None,
 ) -> Workload:
-    """Load a model or a shape list. `threads` is for a model that must be run to show its layers."""
+    """Load a model or a shape list. `threads` is for a model that must be run to show its layers.
+
+    `reading` says how to read the `inputs`, apart from their sizes.
+    """
     check_batch_size(batch_size)
     if isinstance(source, str | os.PathLike) and is_shape_list(source):
         zoo.refuse_weights(weights)
@@ -91,9 +103,9 @@ def load_workload(
     threads = threads or native.default_threads()
     if inputs is None:
         networks = [network_at(model, shapes, threads) for shapes in input_shapes(model, batch_size, sizes)]
-    else:
-        networks = [network_for(model, read_samples(inputs, model, batch_size, sizes), threads)]
-    return Workload(model.label, list(map(_section, networks)))
+        return Workload(model.label, list(map(_section, networks)))
+    dataset = read_dataset(inputs, model, replace(reading or FeedRequest(), batch_size=batch_size, sizes=sizes))
+    return Workload(model.label, [_section(network_for(model, dataset.samples, threads))], dataset)
 
 
 def load_batches(

@@ -18,8 +18,8 @@ from PIL import Image
 from small_models import chain, error, expected, image, model_of
 
 from autotune import Session, tune
+from autotune.datasets.labels import Labels
 from autotune.runtime.program import Program
-from autotune.tools.classify.labels import Labels
 
 COLOURS = {"red": (255, 102, 51), "green": (51, 255, 102), "blue": (102, 51, 255)}
 FORMAT, RANGE = "Image.BitmapPixelFormat", "Image.NominalPixelRange"

@@ -17,9 +17,7 @@ from autotune.jit.target import DOT_PRODUCTS
 from autotune.kernels.registry import ALGORITHMS
 from autotune.runtime.thread_pool import ThreadPool
 
-CASES = [
-    (kind, dtype) for kind in (*ALGORITHMS, "fused") for dtype in (INT8, INT16) if (kind, dtype) != ("winograd", INT16)
-]
+CASES = [(kind, dtype) for kind in (*ALGORITHMS, "fused") for dtype in (INT8, INT16)]
 ARM_CPUS = {"neoverse-n1": DOT_PRODUCTS["neon"], "cortex-a72": ""}
 CHOICES = [
     ("direct", {}),

@@ -16,14 +16,14 @@ from handmade import assert_close
 import autotune
 from autotune.costmodel.model_file import load_cost_model
 from autotune.costmodel.space import Space
+from autotune.datasets.labels import Labels
+from autotune.datasets.samples import InputSample
+from autotune.datasets.truth_file import read_claims
 from autotune.files import locations
 from autotune.files.arrays import read_arrays
 from autotune.graph.zoo.checkpoints import open_checkpoint
 from autotune.jit.target import host_target
 from autotune.runtime.thread_pool import StepTable
-from autotune.tools.classify.labels import Labels
-from autotune.tools.classify.samples import InputSample
-from autotune.tools.classify.truth_file import read_claims
 from autotune.tuning.shape_lists import read_shape_list
 
 _LISTS = (

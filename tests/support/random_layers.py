@@ -5,7 +5,7 @@ from dataclasses import replace
 from random import Random
 
 from autotune.core.conv_shape import ConvShape
-from autotune.core.dtypes import FLOAT32
+from autotune.core.dtypes import FLOAT32, INT16
 from autotune.core.problem import Config, SizedProblem
 from autotune.errors import AutotuneError
 from autotune.kernels import knobs
@@ -78,6 +78,8 @@ def random_faults(kind, target, link, thread_pool, count, dtype=FLOAT32):
         random = Random(f"{kind} {target.isa} {seed}")
         chain = random_chain(random) if kind == "fused" else None
         problem, config, settled = random_case(random, ALGORITHMS.get(kind, ALGORITHMS["direct"]), target, chain, dtype)
+        if dtype == INT16 and kind != "winograd" and seed % 4 != 1:  # a quantised file's layer, which must be exact
+            problem = replace(problem, numerics="local")
         fixture = Fixture(problem, seed, margin=seed % 2)
         steps = settled.steps(fixture.layers)
         if fault := fixture.fault(

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from autotune import AutotuneError
-from autotune.tools.classify.images import ImageInput
-from autotune.tools.classify.presets import PRESETS
+from autotune.datasets.images import ImageInput
+from autotune.datasets.presets import PRESETS
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
 GREYS = PIXELS[..., 0]
@@ -199,7 +199,7 @@ def test_a_thin_strip_gives_its_middle(axes, prepared):
 
 
 def test_a_huge_jpeg_is_decoded_smaller(prepared, monkeypatch):
-    monkeypatch.setattr("autotune.tools.classify.decoding._MOST_PIXELS", 2000)
+    monkeypatch.setattr("autotune.datasets.decoding._MOST_PIXELS", 2000)
     assert prepared(Image.new("L", (80, 80), 70), suffix="jpg").mean() == pytest.approx(70)
     with pytest.raises(AutotuneError, match="too many pixels"):
         prepared(Image.new("L", (80, 80), 70))

@@ -80,7 +80,7 @@ def summary(request: RunOptions, outcome: RunResult) -> Iterator[str]:
     yield f"Ran {counted(outcome.samples, 'sample')} in {batches} of up to {outcome.batch_size}{padding}.{skipped}"
     if images := outcome.images:
         as_bytes = ", left as bytes" if images.dtype == "uint8" else ""
-        yield f"Images: preset {images.preset.label}, at {images.height}x{images.width}{as_bytes}"
+        yield f"Images: {images.label}{as_bytes}"
     if ranking := outcome.ranking:
         output = f"output {ranking.output!r}"
         sources = {"logits": f"the softmax of {output}", "probabilities": f"{output} as it is"}

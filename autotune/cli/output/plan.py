@@ -1,12 +1,15 @@
 """A plan as a table of layers, and the lines that go below it."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from autotune.cli.output.tables import render
 from autotune.core.machine import Machine
 from autotune.core.rows import rounded
+from autotune.plan.narrowed import narrowings_of
 from autotune.plan.plan import Plan, PlanLayer, TunedSize, grouped
+from autotune.plan.precision import Interval
 from autotune.system import sysfs
 
 _COLUMNS = (
@@ -52,6 +55,42 @@ def facts(plan: Plan) -> Iterator[str]:
         yield f"Held to the algorithms {', '.join(plan.algorithms)}"
     yield machine_line(plan.machine)
     yield from map(network_line, plan.sizes)
+    yield from precision_lines(plan)
+
+
+def precision_lines(plan: Plan) -> Iterator[str]:
+    """What a plan that was tuned within an error bound gives up, and gains."""
+    precision = plan.precision
+    if precision is None:
+        return
+    if not narrowings_of(plan):
+        reason = "no narrower type is both faster and within the bound"
+        if precision.speedup:
+            reason = f"the best plan within the bound ran at {_ranged(precision.speedup, '.2f')} times its speed"
+        yield f"It stays in float32: {reason}"
+        return
+    counts = Counter(layer.dtype.name for layer in plan.layers)
+    yield f"Layers: {', '.join(f'{count} in {name}' for name, count in sorted(counts.items()))}"
+    if precision.speedup:
+        yield f"Speed: {_ranged(precision.speedup, '.2f')} times the float32 plan's"
+    if precision.images:
+        yield f"Images: {precision.images}. Prepare yours in the same way"
+    accuracy = precision.accuracy
+    if accuracy is None:
+        yield "Error: not measured since the plan was edited. Run 'autotune plan check' with --inputs"
+        return
+    bound = f", for a bound of {precision.max_error:g}" if precision.max_error else ""
+    for name, error in accuracy.errors.items():
+        yield f"Error of {name}: {_ranged(error, '.3g')} on {accuracy.samples} held-out feeds{bound}"
+    if accuracy.drop:
+        bound = "" if precision.max_drop is None else f", for a bound of {precision.max_drop:g}"
+        is_open = precision.max_drop is not None and accuracy.drop.high > precision.max_drop
+        doubt = ". So few samples cannot rule out more: give more of them to be sure" if is_open else ""
+        yield f"Drop: {_ranged(accuracy.drop, '.2g')} points from {accuracy.score or 0:.4g}{bound}{doubt}"
+
+
+def _ranged(interval: Interval, spec: str) -> str:
+    return f"{interval.value:{spec}} (95% interval {interval.low:{spec}} to {interval.high:{spec}})"
 
 
 def machine_line(machine: Machine) -> str:

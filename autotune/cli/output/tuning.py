@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from autotune.cli.output.plan import machine_line, network_line
+from autotune.cli.output.plan import machine_line, network_line, precision_lines
 from autotune.tuning.result import TuningResult
 from autotune.tuning.select.end_to_end import Verdict
 
@@ -14,6 +14,7 @@ def summary(outcome: TuningResult, path: str, names_machine: bool = False) -> It
         yield network_line(size)
         if verdict:
             yield verdict_line(verdict, outcome.plan.objective)
+    yield from precision_lines(outcome.plan)
     for op_type, share in outcome.numpy_shares.items():
         yield f"{op_type} runs in NumPy and takes {share:.0%} of the time"
     failed = f", of which {outcome.failed} failed" if outcome.failed else ""

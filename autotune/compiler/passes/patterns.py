@@ -31,6 +31,12 @@ class Neighbours:
             for target in op.targets:
                 self._writers[target.tensor].append(op)
 
+    def readers(self, tensor: Tensor) -> list[Op]:
+        return self._readers[tensor]
+
+    def writers(self, tensor: Tensor) -> list[Op]:
+        return self._writers[tensor]
+
     def sole_reader(self, op: Writer) -> Op | None:
         """The operation that takes just what `op` writes as its first source, if nothing else touches that."""
         readers, writers = self._readers[op.target.tensor], self._writers[op.target.tensor]

@@ -3,8 +3,8 @@
 With n channels in and out of each group, a lane's input is multiplied by n weights into n sums. The sums
 are turned within their groups and added only at the end, so the inner loop needs no shuffle.
 
-Integers are summed in float32 too, where each sum is exact. Without a second channel to pair it with, an integer
-product takes more instructions than an FMA. Only a very large window is summed in int32.
+Integers are summed in float32 too, where each sum of bytes is exact. Without a second channel to pair it with, an
+integer product takes more instructions than an FMA. Only a very large window is summed in int32.
 """
 
 from collections.abc import Iterator, Sequence
@@ -93,7 +93,7 @@ class LanePacking(Packing):
         return round_up(self.shape[0], self.lanes) * self.shape[1] * self.shape[2] * self.shape[3]
 
     def pack(self, weights: Array, packed: Array) -> None:
-        channels, turns = self.shape[:2]
+        (channels, turns), weights = self.shape[:2], self.rounded(weights)
         channel, turn = np.ogrid[:channels, :turns]
         padded = np.zeros((round_up(channels, self.lanes), *self.shape[1:]), packed.dtype)
         padded[:channels] = weights[channel - channel % turns + (channel + turn) % turns, channel % turns]

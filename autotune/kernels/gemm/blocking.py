@@ -162,7 +162,7 @@ class PanelPacking(Packing):
         self.dot.pack(blocks, packed.reshape(len(blocks), -1))
 
     def _transpose(self, weights: Array, packed: Array) -> None:
-        grouped = weights.reshape(self.groups, -1, *self.shape[1:])
+        grouped = self.rounded(weights).reshape(self.groups, -1, *self.shape[1:])
         whole, rest = divmod(grouped.shape[1], self.width)
         panels = packed.reshape(self.groups, -1, *self.shape[2:], self.shape[1], self.width)
         full = grouped[:, : whole * self.width].reshape(self.groups, whole, self.width, *self.shape[1:])

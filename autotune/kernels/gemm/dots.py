@@ -23,6 +23,8 @@ from autotune.kernels.layout import LINE_BYTES, round_up
 
 # The type of a layer's inputs, by that of the layer, which is its weights'.
 SOURCES = {FLOAT32: FLOAT32, INT8: UINT8, INT16: INT16}
+_LARGEST_WORD_WEIGHT = 2**15 - 1
+_USABLE_SUM = 0.999 * 2**31  # the rest is for the rounding of float32 in working out the steps
 _SIGN_BIT = 0x80
 _ALL_BITS = 0xFF
 _SAFE_PAIR = 128  # times the largest byte, it just fits int16
@@ -274,6 +276,14 @@ def _write_words(blocks: Array, first: int, values: Array) -> None:
     """Put a row of int32s into each block of bytes, from word number `first` on."""
     data = values.astype(np.int32).view(blocks.dtype)
     blocks[:, first * INT32.bytes :][:, : data.shape[1]] = data
+
+
+def word_steps(peaks: Array, sizes: Array, depth: int, largest_input: int) -> Array:
+    """The finest step to round each filter's weights to, so that they fit int16 and no sum of theirs can wrap.
+
+    `peaks` has each filter's largest weight in size, and `sizes` its largest sum for inputs no larger than 1.
+    """
+    return np.asarray(np.maximum(peaks / _LARGEST_WORD_WEIGHT, sizes / (_USABLE_SUM / largest_input - depth / 2)))
 
 
 def dot_for(dtype: DType, target: Target, rows: int) -> Dot:

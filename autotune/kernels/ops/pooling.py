@@ -1,6 +1,6 @@
 """Max and average pools, one axis after the other. Windows are clipped, so a border is never read.
 
-A maximum may be of bytes.
+A maximum may be of integers.
 """
 
 import math
@@ -50,7 +50,7 @@ class PoolRow(Routine):
         return fn.lanes * FLOAT32.bytes // self.element.bytes
 
     def _identity(self, fn: Function, lanes: int) -> Vector:
-        return fn.splat(IDENTITY[self.kind] if self.element == FLOAT32 else 0, lanes)
+        return fn.splat(IDENTITY[self.kind] if self.element == FLOAT32 else np.iinfo(self.element.numpy).min, lanes)
 
     @property
     def is_flat(self) -> bool:

@@ -38,7 +38,9 @@ from autotune.tools.benchmark.race import (
     stream_warmup,
 )
 
-DEFAULT_SECONDS, DEFAULT_WARMUP = 3, 3
+DEFAULT_SECONDS = 3
+DEFAULT_WARMUP = 3
+_WORST_OVER_MEAN = 10
 
 
 def bench(
@@ -157,17 +159,33 @@ def _compared(
         else:
             results = race(entrants, path, feeds[0], outputs, threads, cpus, length)
     rows, versions = [], {OURS: __version__} | peers
+    tolerance, types = _tolerance(loaded_model), _narrow_types(loaded_model)
     for name, result in results.items():
-        if not (error := result.error_from(results[OURS])) <= TOLERANCE:
-            warn(f"{name}'s outputs differ from ours by {error:.1e} of the largest, which is over {TOLERANCE:g}")
+        if not (error := result.error_from(results[OURS])) <= tolerance:
+            warn(f"{name}'s outputs differ from ours by {error:.1e} of the largest, which is over {tolerance:g}")
         # A median would hide what a stream's new sizes cost.
         speedup = (
             sum(result.times_ms) / sum(results[OURS].times_ms) if len(feeds) > 1 else result.ratio_to(results[OURS])
         )
         against = {"our_speedup": round(speedup, 3), "error": rounded(error)}
         row = _row(name, versions[name], threads, _batches(feeds, length, len(result.times_ms)), result.times_ms)
-        rows.append(row | against | {"agrees": error <= TOLERANCE, "settings": result.settings})
+        rows.append(row | against | {"agrees": error <= tolerance, "settings": result.settings})
+    if types:
+        rows[0]["settings"] = f"{results[OURS].settings}, with layers narrowed to {types}"
     return rows
+
+
+def _narrow_types(loaded_model: LoadedModel) -> str:
+    return " and ".join(sorted({each.dtype.name for each in loaded_model.model.narrowings.values()}))
+
+
+def _tolerance(loaded_model: LoadedModel) -> float:
+    """With narrowed layers, one feed's largest error may be several times the plan's mean one."""
+    precision = loaded_model.plan.precision if loaded_model.plan and loaded_model.model.narrowings else None
+    if precision is None:
+        return TOLERANCE
+    mean_error = precision.max_error or (precision.accuracy.worst.high if precision.accuracy else math.inf)
+    return _WORST_OVER_MEAN * mean_error
 
 
 def _as_file(model: ModelLike, weights: StrPath | None, spare: Path) -> Path:

@@ -40,6 +40,7 @@ class Entrant(NamedTuple):
     engine: str
     plan: str | None = None
     package: str = str(Path(__file__).parents[3])
+    model: Path | None = None  # in place of the race's, such as its quantised twin
 
 
 @dataclass(frozen=True)
@@ -165,10 +166,10 @@ def _loaded(
         except ValueError:
             raise AutotuneError("only models whose inputs are all tensors of numbers can be compared") from None
         running: dict[str, _Contestant] = {}
-        for label, (engine, plan, package) in entrants.items():
+        for label, (engine, plan, package, own_model) in entrants.items():
             case = Case(
                 engine=engine,
-                model=str(model.absolute()),
+                model=str((own_model or model).absolute()),
                 inputs=list(feeds[0]),
                 outputs=list(outputs),
                 threads=threads,

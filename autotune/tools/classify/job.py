@@ -5,26 +5,26 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm import tqdm
 
+from autotune.datasets.arrays import is_array
+from autotune.datasets.batches import Batch, batches
+from autotune.datasets.declarations import Declarations
+from autotune.datasets.images import ImageInput
+from autotune.datasets.intake import Intake
+from autotune.datasets.labels import Labels
+from autotune.datasets.presets import ImageOptions
+from autotune.datasets.samples import find_files, split_arrays
+from autotune.datasets.truth import Truth, class_count
 from autotune.errors import AutotuneError, warn
 from autotune.graph.model import load_model
 from autotune.graph.zoo import NAMES
 from autotune.session.session import Session
-from autotune.tools.classify.arrays import is_array
-from autotune.tools.classify.batches import Batch, batches
-from autotune.tools.classify.declarations import Declarations
-from autotune.tools.classify.images import ImageInput
-from autotune.tools.classify.intake import Intake
-from autotune.tools.classify.labels import Labels
 from autotune.tools.classify.outputs import Outputs
-from autotune.tools.classify.presets import PRESETS, Preset, default_preset
-from autotune.tools.classify.ranking import Ranking, class_count
-from autotune.tools.classify.samples import find_files, split_arrays
-from autotune.tools.classify.truth import Truth
+from autotune.tools.classify.ranking import Ranking
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,7 @@ class RunOptions:
     weights: str | None
     cpus: str | None
     batch_size: int | None
-    image_size: tuple[int, int] | None
-    preset: str | None
-    changes: Mapping[str, Any]  # to the preset's fields
+    images: ImageOptions
     top: int
     scores: str
     labels: str | None
@@ -53,11 +51,6 @@ class RunOptions:
     @property
     def is_seeded(self) -> bool:
         return self.built_in is not None and self.weights is None
-
-    def preparation(self, declared: Declarations) -> Preset:
-        """Options decide the values before the model's metadata does. A declared channel order always holds."""
-        preset = PRESETS[self.preset] if self.preset else declared.with_values(PRESETS[default_preset(self.built_in)])
-        return replace(declared.with_channel_order(preset), **self.changes).noting(*self.changes)
 
 
 @dataclass
@@ -94,11 +87,13 @@ def run(request: RunOptions) -> RunResult:
         session = Session(request.model, request.plan, request.threads, weights=request.weights, cpus=request.cpus)
         declared = Declarations() if request.built_in else Declarations.read(request.model)
     with session, Outputs() as kept:
-        intake = Intake.of(session)
+        intake = Intake.of(session._inputs, (size.inputs for size in (session.plan.sizes if session.plan else ())))
         outcome.batch_size = intake.batch_size(request.batch_size)
         if not all(is_array(file.path) for file in files):
-            outcome.images = intake.image_input(request.preparation(declared), request.image_size)
-        elif request.preset or request.changes or request.image_size:
+            outcome.images = intake.image_input(
+                declared.preparation(request.images, request.built_in), request.images.size
+            )
+        elif request.images:
             warn("the options for images are ignored, since .npy files are fed as they are")
         with outcome.timing("prepare"):
             samples = list(split_arrays(files, intake.port, outcome.skip))

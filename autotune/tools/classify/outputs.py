@@ -11,10 +11,10 @@ from typing import IO, Any, cast
 import numpy as np
 
 from autotune.core.arrays import Array
+from autotune.datasets.batches import Batch
 from autotune.errors import AutotuneError
 from autotune.files.access import write_atomically
 from autotune.files.kinds import OUTPUTS_MARK
-from autotune.tools.classify.batches import Batch
 
 WHAT = "outputs file"
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.core.arrays import Array
+from autotune.datasets.samples import InputSample
 from autotune.errors import warn
-from autotune.tools.classify.samples import InputSample
 
 _SUM_TOLERANCE = 5e-3  # enough for float16
 
@@ -21,14 +21,6 @@ class Answer:
     softmax: list[float]
     true_class: int | None
     true_rank: float  # from 1, and infinite without one
-
-
-def class_count(output: object, batch: int) -> int | None:
-    """The length of each sample's row of scores, or None if there is none. Spare axes are fine: (8, 1000, 1, 1)."""
-    if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
-        return None
-    extents = [extent for extent in output.shape[1:] if extent != 1]
-    return extents[0] if output.shape[:1] == (batch,) and len(extents) == 1 else None
 
 
 class Ranking:

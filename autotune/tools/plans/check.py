@@ -15,6 +15,8 @@ from autotune.core.accuracy import Distance
 from autotune.core.arrays import Array
 from autotune.core.problem import Assignment, Config
 from autotune.core.rows import Row, rounded
+from autotune.datasets.feeds import Dataset, FeedRequest, read_dataset
+from autotune.datasets.presets import ImageOptions
 from autotune.errors import AutotuneError
 from autotune.files import locations
 from autotune.files.access import StrPath
@@ -43,18 +45,24 @@ class Check:
     outputs: list[Row]
 
 
-def check_each_size(loaded_model: LoadedModel, inputs: StrPath | None) -> list[Check]:
+def check_each_size(
+    loaded_model: LoadedModel, inputs: StrPath | None, images: ImageOptions | None = None
+) -> list[Check]:
     """Check each size of the samples in `inputs`, or else each of the plan's on a made-up input."""
     if loaded_model.plan and (differences := loaded_model.host.machine.cpu_differences(loaded_model.plan.machine)):
         raise AutotuneError(f"the plan was made on another CPU ({'; '.join(differences)}): check it there")
     if inputs is None:
         feeds = [feed for size in loaded_model.sizes(None, []) for feed in loaded_model.feeds(None, size=size)]
     else:
-        feeds = loaded_model.feeds(inputs)
+        feeds = read_for(loaded_model, inputs, images or ImageOptions()).samples.feeds
     by_size: dict[FeedSize, list[Feed]] = defaultdict(list)
     for feed in feeds:
         by_size[size_of(loaded_model.model, feed)].append(feed)
     return [_check(loaded_model, alike, is_made_up=inputs is None) for alike in by_size.values()]
+
+
+def read_for(loaded_model: LoadedModel, inputs: StrPath, images: ImageOptions) -> Dataset:
+    return read_dataset(inputs, loaded_model.model, FeedRequest(expected=loaded_model.expected_shapes(), images=images))
 
 
 def _check(loaded_model: LoadedModel, feeds: Sequence[Feed], is_made_up: bool) -> Check:

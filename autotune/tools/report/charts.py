@@ -9,6 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.ticker import MaxNLocator
 
 from autotune.core.trial import ESTIMATED
+from autotune.plan.precision import Precision
 from autotune.tools.report.alone import Comparison
 from autotune.tools.report.canvas import Canvas, canvas
 from autotune.tools.report.energy import Energy
@@ -17,7 +18,7 @@ from autotune.tools.report.fit import Fit
 from autotune.tools.report.looks import FAINT, INK, LOOKS, figure, label, places
 from autotune.tools.report.progress import Curve
 from autotune.tools.report.roofline import Roofline
-from autotune.tools.report.runs import LayerRun
+from autotune.tools.report.runs import LayerRun, plausible
 from autotune.tools.report.times import Times
 
 _CROWD = 300  # marks of one algorithm
@@ -127,6 +128,28 @@ def fit_chart(key: str, fit: Fit) -> Markup:
         )
         drawn.axes.set(xlabel="measured time, ms", ylabel="predicted time, ms")
         return drawn.svg("Each candidate's predicted time against its measured time")
+
+
+def precision_chart(precision: Precision) -> Markup:
+    with canvas("precision") as drawn:
+        axes = drawn.axes
+        points = [point for point in precision.trade_offs if plausible(point.error) and plausible(point.time_ms)]
+        bounds = [bound] if (bound := plausible(precision.max_error)) else []
+        drawn.logarithmic("x", [*bounds, *(point.error for point in points)])
+        predicted = [(point.error, point.time_ms) for point in points if not point.is_verified]
+        verified = [(point.error, point.time_ms) for point in points if point.is_verified]
+        axes.plot(*zip(*predicted, strict=True), color="#a9b1bd", linewidth=2)
+        axes.plot(*zip(*verified, strict=True), "o", color=INK, markersize=6)
+        slowest = max(plausible(point.time_ms) for point in precision.trade_offs)
+        axes.axhline(slowest, color=INK, linewidth=1, linestyle=":")
+        for bound in bounds:
+            axes.axvline(bound, color=INK, linewidth=1, linestyle="--")
+        axes.set(ylim=(0, 1.08 * slowest), xlabel="relative RMS error", ylabel="time, ms")
+        return drawn.svg("The network's time against its error, for the types that the search weighed")
+
+
+def has_trade_offs(precision: Precision) -> bool:
+    return any(plausible(point.error) and plausible(point.time_ms) for point in precision.trade_offs)
 
 
 def _runs(drawn: Canvas, key: str, points: Sequence[tuple[LayerRun, float, float]]) -> None:

@@ -60,11 +60,16 @@ class NetworkRunner:
         return 2 * run_seconds if run_seconds < _QUICK_SECONDS else run_seconds
 
     def race(self, assignments: Sequence[Assignment], deadline: float, tick: Callable[[], None]) -> list[Timing]:
-        """Time the assignments in turn, and leave out the rounds in which other work had the cores.
+        """Time the assignments in turn. Equal ones run as one."""
+        return self.race_programs(list(dict.fromkeys(map(self.build, assignments))), deadline, tick)
 
-        If too few are left, the timings have every round and are marked. Equal assignments run as one.
+    def race_programs(
+        self, programs: Sequence[NetworkProgram], deadline: float, tick: Callable[[], None]
+    ) -> list[Timing]:
+        """Time any networks' programs in turn, and leave out the rounds in which other work had the cores.
+
+        If too few are left, the timings have every round and are marked.
         """
-        programs = list(dict.fromkeys(map(self.build, assignments)))
         rounds: list[list[NDArray[np.float64]]] = []
         quiet: list[list[NDArray[np.float64]]] = []
         start, warm = time.perf_counter(), len(programs) > 1  # since a fork, each page faults at its first write

@@ -9,13 +9,17 @@ import numpy as np
 
 from autotune.core.arrays import Array
 from autotune.core.dtypes import FLOAT32, INT8, INT16, INT32, UINT8, DType
+from autotune.core.precision import LARGEST_WORD
+from autotune.core.problem import SizedProblem
 from autotune.kernels.expression import LARGEST_BYTE, Expr, X, operand
+from autotune.kernels.gemm.dots import word_steps
 from autotune.kernels.layer import Epilogue, constants_pitch
 
 _WEIGHT_SPREAD = 28  # the standard deviation of trained weights that were scaled to reach 127
 _BYTE_SPREAD = 74  # that of uniform bytes
 _RESULT_SPREAD = 40
 _MIDDLE = 128
+_WORD_RANGE = LARGEST_WORD // 4  # calibration leaves the rest as headroom
 _TABLE = bytes((37 * byte + 11) % 256 for byte in range(256))  # it hides no wrong byte
 
 
@@ -115,10 +119,57 @@ class ByteOperands(LayerOperands):
 
 
 class WordOperands(ByteOperands):
+    """Of a layer that multiplies a quantised file's bytes in int16, exactly."""
+
     element = INT16
 
     def _rounded(self, total: Expr) -> Expr:
         return total.apply("whole", 0, LARGEST_BYTE)
 
 
-OPERANDS: dict[DType, type[LayerOperands]] = {FLOAT32: FloatOperands, INT8: ByteOperands, INT16: WordOperands}
+class NarrowOperands(LayerOperands):
+    """Of a float32 layer that runs in int16, where Winograd's method rounds. The constants are a scale and a shift."""
+
+    element = INT16
+    tolerance = 0.01
+
+    @classmethod
+    def values(cls, random: np.random.Generator, shape: Sequence[int]) -> Array:
+        return random.integers(_WORD_RANGE, size=shape, dtype=np.int16)
+
+    @classmethod
+    def parameters(cls, random: np.random.Generator, shape: Sequence[int], fan_in: int) -> tuple[Array, list[Array]]:
+        filters = random.standard_normal((shape[0], fan_in), np.float32)
+        steps = word_steps(np.abs(filters).max(axis=1), np.abs(filters).sum(axis=1), fan_in, LARGEST_WORD)
+        weights = np.rint(filters / steps[:, None])
+        scales = 1 / (2 * np.linalg.norm(weights, axis=1) + 1)
+        shifts = _WORD_RANGE / 2 * (1 - scales * weights.sum(axis=1))
+        return weights.reshape(shape), [
+            np.zeros(shape[0], np.int32),
+            scales.astype(np.float32),
+            shifts.astype(np.float32),
+        ]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        total = X * operand(2) + operand(3)
+        if self.has_residual:
+            total = operand(1) * 0.5 + total
+        if self.is_costly:
+            total = total * (total * (1 / _WORD_RANGE)).apply("sigmoid")
+        residual = self.element if self.has_residual else None
+        pitch = constants_pitch(len(self.weights))
+        return Epilogue(total.apply("whole", 0, LARGEST_WORD), residual, pitch, self.element, INT32)
+
+    def finished(self, sums: Array, residual: Array | None) -> Array:
+        _, scales, shifts = self.constants
+        total = sums * scales + shifts + (0 if residual is None else residual / 2)
+        if self.is_costly:
+            total = total / (1 + np.exp(-total / _WORD_RANGE))
+        return np.asarray(np.rint(total).clip(0, LARGEST_WORD))
+
+
+def operands_for(problem: SizedProblem) -> type[LayerOperands]:
+    if problem.dtype == INT16:
+        return WordOperands if problem.numerics == "local" else NarrowOperands
+    return ByteOperands if problem.dtype == INT8 else FloatOperands

@@ -17,7 +17,7 @@ from autotune.kernels.layer import Layer, pack_constants
 from autotune.kernels.layout import LateTable, Step, Table, View, ceil_div, staggered
 from autotune.runtime import memory
 from autotune.runtime.thread_pool import Call, StepTable, ThreadPool
-from autotune.tuning.measure.operands import OPERANDS, LayerOperands
+from autotune.tuning.measure.operands import LayerOperands, operands_for
 from autotune.tuning.measure.reference import REFERENCES, OperandLayout
 
 _GUARD = 272  # floats of NaN before and after each buffer
@@ -79,7 +79,7 @@ class Fixture:
     def __init__(self, problem: SizedProblem, seed: int = 0, margin: int = 0) -> None:
         self.problem = problem
         self._reference = REFERENCES[problem.kind]
-        self._kind = OPERANDS[problem.dtype]
+        self._kind = operands_for(problem)
         self.element = self._kind.element
         layouts = [self._reference.layout(shape) for shape in problem.chain]
         random = np.random.default_rng(seed)

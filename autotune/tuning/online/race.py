@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autotune.compiler.executable import Executable
+from autotune.core.dtypes import INT16
 from autotune.core.problem import Assignment, FusedGroup
 from autotune.core.trial import ESTIMATED
 from autotune.costmodel.defaults import Algorithms
@@ -52,7 +53,11 @@ class LiveRace:
         """`start` is what would run otherwise. Every candidate is checked here, before it serves."""
         self._layers = graph.problems
         self._shapes = graph.shapes
-        parts = layer_groups([problem for _, problem in self._layers], graph.chains, pins)
+        problems = [problem for _, problem in self._layers]
+        # In int16, algorithms differ in their error, and only the plan's own was held to its bound.
+        rounding = {place for place, each in enumerate(problems) if each.dtype == INT16 and each.numerics != "local"}
+        held = {unit: config for unit, config in start.items() if unit[0] in rounding}
+        parts = layer_groups(problems, graph.chains, {**held, **pins})
         self.assignment = start
         self._pins = pins
         self._options = Shortlists(self._layers, threads, hardware, algorithms, cache, thread_pool).options(

@@ -9,6 +9,15 @@ from autotune.core.problem import Config, SizedProblem
 from autotune.costmodel.space import KnobValues, Space
 
 
+def quiet_study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it would log each study
+    try:
+        return optuna.create_study(sampler=sampler)
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+
+
 class Proposals:
     def __init__(self, problem: SizedProblem, space: Space, algorithms: Sequence[str], seed: int) -> None:
         shared: KnobValues = {"algorithm": tuple(algorithms), "threads": space.thread_counts}
@@ -17,12 +26,7 @@ class Proposals:
             name: {**shared, **{f"{name}.{knob}": values for knob, values in space.knobs(problem, name).items()}}
             for name in algorithms
         }
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)  # it would log each study
-        try:
-            self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
-        finally:
-            optuna.logging.set_verbosity(verbosity)
+        self._study = quiet_study(optuna.samplers.TPESampler(seed=seed))
 
     def ask(self) -> Config:
         """Propose a configuration, which may be illegal or measured already."""

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from autotune.core.dtypes import FLOAT32, INT8
+from autotune.core.dtypes import INT8
 from autotune.core.extents import typical
 from autotune.core.problem import Params, SizedProblem
 from autotune.jit.target import Target
@@ -43,8 +43,6 @@ class Winograd(Algorithm):
         shape = problem.shape
         if shape.groups > 1:
             return "it has groups"
-        if problem.dtype not in (FLOAT32, INT8):
-            return "its integers are too wide to transform exactly"
         if shape.in_channels > 8192:
             return "it has too many input channels"
         return strassen.refusal(problem) if shape.taps == 1 else filtering.refusal(problem)

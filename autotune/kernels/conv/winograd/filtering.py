@@ -6,6 +6,7 @@ to transform back: that suits a network's first layer.
 """
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,10 +14,17 @@ import numpy as np
 from autotune.core.conv_shape import ConvShape
 from autotune.core.dtypes import FLOAT32, INT8, INT16, INT32, DType
 from autotune.core.extents import Size, is_fixed, typical
+from autotune.core.precision import LARGEST_WORD
 from autotune.core.problem import SUM_LIMITS, SizedProblem
 from autotune.kernels.conv.winograd.matrices import MOST_POINTS, MOST_WHOLE_POINTS, Transform1d, gain
 from autotune.kernels.conv.winograd.method import Phase
-from autotune.kernels.conv.winograd.transforms import InputTransform, OutputTransform, WinogradPacking, spare_bits
+from autotune.kernels.conv.winograd.transforms import (
+    InputTransform,
+    OutputTransform,
+    WinogradPacking,
+    scale_pitch,
+    spare_bits,
+)
 from autotune.kernels.expression import LARGEST_BYTE
 from autotune.kernels.gemm.blocking import Tiling
 from autotune.kernels.layer import Layer
@@ -24,6 +32,7 @@ from autotune.kernels.layout import Split, View, ceil_div
 from autotune.kernels.offsets import TILE_COLUMNS, Offsets, TiledAxis
 
 _LARGEST_WEIGHT = 128
+_EVEN_DEPTH = 256  # with sums this long, rounding the inputs to 15 bits costs about what rounding the weights does
 _CACHED_BYTES = 2**20  # prefetching costs a little, and pays only for tensors that are farther from the core
 
 
@@ -45,7 +54,12 @@ def refusal(problem: SizedProblem) -> str | None:
 
 
 def _most_points(dtype: DType) -> int:
-    return MOST_WHOLE_POINTS if dtype == INT8 else MOST_POINTS
+    return MOST_POINTS if dtype == FLOAT32 else MOST_WHOLE_POINTS
+
+
+def _plane_limit(shape: ConvShape, dtype: DType) -> int:
+    """For int16, the size at which transformed inputs saturate. They and the weights share the bits of a sum."""
+    return min(2**15 - 1, int(LARGEST_WORD * math.sqrt(_EVEN_DEPTH / shape.in_channels))) if dtype == INT16 else 0
 
 
 def phases(shape: ConvShape) -> tuple[int, int]:
@@ -55,11 +69,12 @@ def phases(shape: ConvShape) -> tuple[int, int]:
 
 def _transforms(shape: ConvShape, dtype: DType, m: tuple[int, int], form: object) -> tuple[Transform1d, Transform1d]:
     """Of the rows and of the columns, with as many outputs as asked for, or as the points allow."""
+    level = math.sqrt(_plane_limit(shape, dtype) / LARGEST_WORD)
 
     def axis(outputs: int, taps: int, stride: int, merged: int) -> Transform1d:
         phase_taps = ceil_div(taps, stride)
         outputs = 1 if phase_taps == 1 else min(outputs, _most_points(dtype) + 1 - phase_taps)
-        return Transform1d(outputs, ceil_div(taps, merged), stride // merged, is_whole=dtype == INT8)
+        return Transform1d(outputs, ceil_div(taps, merged), stride // merged, dtype == INT8, level)
 
     rows, columns = _merged(shape, form)
     vertical = axis(m[0], shape.kernel_height, shape.stride_height, rows)
@@ -128,6 +143,15 @@ class Filtering:
         return FLOAT32 if self.dtype == FLOAT32 else INT16
 
     @property
+    def _limit(self) -> int:
+        return _plane_limit(self.shape, self.dtype)
+
+    @property
+    def _transform_type(self) -> DType:
+        """What the input transform computes in."""
+        return INT16 if self.dtype == INT8 else FLOAT32
+
+    @property
     def takes_pool(self) -> bool:
         is_dense = self.shape.dilation_height == self.shape.dilation_width == 1
         return is_dense and self.vertical.outputs % 2 == self.horizontal.outputs % 2 == 0
@@ -142,7 +166,7 @@ class Filtering:
 
     def packing(self, tiling: Tiling) -> WinogradPacking:
         axes = self.vertical, self.horizontal
-        return WinogradPacking(self.shape.weight_shape, *axes, tiling.width, tiling.dot, self.merged)
+        return WinogradPacking(self.shape.weight_shape, *axes, tiling.width, tiling.dot, self.merged, self._limit)
 
     def offsets(self, layer: Layer) -> Offsets:
         return layer.offsets(self._down, self._across, TILE_COLUMNS)
@@ -166,8 +190,8 @@ class Filtering:
         )
         axes, pitches = (self.vertical, self.horizontal), self._pitches(source.strided(rows, columns))
         is_large = _is_worth_prefetching(shape.input_count * layer.source_type.bytes, source)
-        types = layer.source_type, self.plane_type
-        return InputTransform(*axes, shape.in_channels * together, *pitches, plane_pitch, is_large, *types), calls
+        sizes = shape.in_channels * together, *pitches, plane_pitch
+        return InputTransform(*axes, *sizes, is_large, layer.source_type, self._transform_type, self._limit), calls
 
     def gather(self, layer: Layer, channels: int, plane_pitch: int) -> OutputTransform:
         across = self._across
@@ -185,14 +209,15 @@ class Filtering:
             looks_ahead=_is_worth_prefetching(
                 self.shape.output_count * layer.epilogue.target.bytes, layer.target, layer.residual
             ),
-            sums=FLOAT32 if self.dtype == FLOAT32 else INT32,
+            sums=INT32 if self.dtype == INT8 else FLOAT32,
+            scale_pitch=scale_pitch(self.channels) if self._limit else 0,
         )
 
     def moves(self, lanes: int) -> tuple[int, int]:
         """A load, a store and about three operations for each value of each pass."""
         vertical, across = self.vertical, self.horizontal.products
         vectors = self.merged[0] * ceil_div(
-            self.shape.in_channels * self.merged[1] * self.plane_type.bytes, lanes * FLOAT32.bytes
+            self.shape.in_channels * self.merged[1] * self._transform_type.bytes, lanes * FLOAT32.bytes
         )
         scatter = 5 * (vertical.span + vertical.products) * across * vectors
         return scatter, 5 * (vertical.products + vertical.outputs) * across * ceil_div(self.channels, lanes)

@@ -6,6 +6,7 @@ outputs; the rows of a register tile are several of those.
 
 from dataclasses import dataclass
 
+from autotune.core.dtypes import FLOAT32
 from autotune.core.extents import minimum
 from autotune.jit.function import Function, Kernel, Routine
 from autotune.jit.values import Index, Int, Pointer, choose
@@ -106,7 +107,7 @@ class WinogradKernel(Kernel):
                         products + tile * width,
                         *results,
                         at.constants + channel,
-                        at.weights + self.scatter.scales_start + channel,
+                        (at.weights + self.scatter.scales_start).to(FLOAT32) + channel,
                         *sizes,
                     )
 

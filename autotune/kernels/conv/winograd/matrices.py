@@ -25,7 +25,7 @@ _POINTS: dict[int, tuple[float, ...]] = {
     8: (0, 1, -1, 0.5, -0.5, 2, -2),
 }
 MOST_POINTS = max(_POINTS)
-# For whole numbers. With more points, transformed bytes would not fit int16.
+# For whole numbers. With more points, transformed bytes would not fit int16, and rounded words would lose too much.
 _WHOLE_POINTS = {3: _POINTS[3], 4: _POINTS[4], 5: _POINTS[5], 6: (0, 1, -1, 2, -2)}
 MOST_WHOLE_POINTS = max(_WHOLE_POINTS)
 _MOST_WEIGHT_GAIN = 15  # on each of two axes, it keeps a transformed byte within int16
@@ -38,12 +38,14 @@ class Transform1d:
 
     A strided filter is the sum of one dense filter for each phase of the signal.
     If it `is_whole`, so is every coefficient, and the results come out `divisor` times too large.
+    With a `level`, each product's input is scaled to about that multiple of the signal's size, ready to be rounded.
     """
 
     outputs: int
     taps: int
     stride: int = 1
     is_whole: bool = False
+    level: float = 0
 
     @property
     def span(self) -> int:
@@ -92,8 +94,18 @@ def _matrices(axis: Transform1d) -> _Matrices:
         size = axis.outputs + taps - 1
         rows, columns = slice(first, first + size), slice(phase, phase + size * axis.stride, axis.stride)
         inputs[rows, columns], weights[rows, columns], results[:, rows] = _toom_cook(axis.outputs, taps, points)
+        if axis.level:
+            factors = axis.level / _usual_gains(inputs[rows, columns])[:, None]
+            inputs[rows] *= factors
+            weights[rows] /= factors
         first += size
     return _made_whole(inputs, weights, results) if axis.is_whole else _Matrices(inputs, weights, results)
+
+
+def _usual_gains(rows: Coefficients) -> Coefficients:
+    """What each row makes of a flat signal, an alternating one or a spike, whichever is most."""
+    flat_or_alternating = np.abs(rows[:, ::2].sum(axis=1)) + np.abs(rows[:, 1::2].sum(axis=1))
+    return np.asarray(np.maximum(flat_or_alternating, np.abs(rows).max(axis=1)).round(6))
 
 
 def _made_whole(inputs: Coefficients, weights: Coefficients, results: Coefficients) -> _Matrices:

@@ -6,6 +6,9 @@ that one does, so it touches nothing outside the convolution's own padding, and 
 With whole matrices, bytes are transformed in int16 and their products are summed and transformed back in int32. Those
 sums may wrap. The result is then the true one times the matrices' divisor, modulo 2**32. Multiplying by the inverse of
 the divisor's odd part and shifting out the rest leaves the true one, provided that it fits the bits that are left.
+
+Words are transformed in float32, both ways. Only the products are of integers: the transformed inputs are rounded, and
+saturate at a `limit`, and each plane's weights for each output channel are rounded to a step of their own.
 """
 
 import functools
@@ -16,23 +19,29 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.core.arrays import Array
-from autotune.core.dtypes import FLOAT32, DType
+from autotune.core.dtypes import FLOAT32, INT16, INT32, DType
 from autotune.core.extents import minimum
+from autotune.jit import integers
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Index, Int, Pointer, Vector
 from autotune.kernels.algorithm import Packing
 from autotune.kernels.conv.winograd.matrices import Transform1d, apply
-from autotune.kernels.gemm.dots import Dot
+from autotune.kernels.gemm.dots import Dot, word_steps
 from autotune.kernels.gemm.runs import Runs
 from autotune.kernels.layer import Epilogue, Output
-from autotune.kernels.layout import LINE, ceil_div, per_line
+from autotune.kernels.layout import LINE, ceil_div, per_line, round_up
 
 _CHANNELS = 2 * LINE  # transformed together, so that the half-way values stay in L1
 
 
+def scale_pitch(channels: int) -> int:
+    """From one plane's steps to the next one's."""
+    return round_up(channels, LINE)
+
+
 @dataclass(frozen=True)
 class WinogradPacking(Packing):
-    """Transformed weights as `[panel][plane][phase][input channel][width]`."""
+    """Transformed weights as `[panel][plane][phase][input channel][width]`. With a `limit`, their steps follow."""
 
     shape: tuple[int, int, int, int]
     vertical: Transform1d
@@ -40,16 +49,25 @@ class WinogradPacking(Packing):
     width: int
     dot: Dot
     phases: tuple[int, int] = 1, 1  # of rows and columns, when they count as further channels
+    limit: int = 0
 
     @property
     def element(self) -> DType:
         return self.dot.weights
 
     @property
-    def count(self) -> int:
-        planes = self.vertical.products * self.horizontal.products
+    def _planes(self) -> int:
+        return self.vertical.products * self.horizontal.products
+
+    @property
+    def _weight_count(self) -> int:
         runs = Runs(math.prod(self.phases) * self.shape[1], group=self.dot.group)
-        return ceil_div(self.shape[0], self.width) * planes * self.dot.block_size(runs, self.width)
+        return ceil_div(self.shape[0], self.width) * self._planes * self.dot.block_size(runs, self.width)
+
+    @property
+    def count(self) -> int:
+        scales = self._planes * scale_pitch(self.shape[0]) if self.limit else 0
+        return self._weight_count + scales * FLOAT32.bytes // self.element.bytes
 
     def pack(self, weights: Array, packed: Array) -> None:
         if self.phases != (1, 1):
@@ -62,14 +80,31 @@ class WinogradPacking(Packing):
             weights = np.pad(weights, ((0, 0), (0, spare), (0, 0), (0, 0)))
         outputs, inputs = weights.shape[:2]
         transform = np.kron(self.vertical.weights, self.horizontal.weights).astype(np.float32)
-        panels = packed.reshape(-1, len(transform), inputs * self.width)
+        panels = packed[: self._weight_count].reshape(-1, len(transform), inputs * self.width)
+        scales = packed[self._weight_count :].view(np.float32).reshape(len(transform), -1)
         steps, group = inputs // self.dot.group, self.dot.group
         taps = np.zeros((transform.shape[1], steps, self.width, group), np.float32)
         for panel, first in zip(panels, range(0, outputs, self.width), strict=True):
             filters = weights[first : first + self.width].reshape(-1, steps, group, len(taps))
             taps[:, :, : len(filters)] = filters.transpose(3, 1, 0, 2)
             taps[:, :, len(filters) :] = 0
-            np.matmul(transform, taps.reshape(len(taps), -1), out=panel, casting="unsafe")  # whole ones are exact
+            if self.limit:
+                planes = (transform @ taps.reshape(len(taps), -1)).reshape(-1, *taps.shape[1:])
+                own = scales[:, first : first + self.width]
+                own[:] = self._round(planes, panel)[:, : own.shape[1]]
+            else:
+                np.matmul(transform, taps.reshape(len(taps), -1), out=panel, casting="unsafe")  # whole ones are exact
+        scales[:, outputs:] = 0
+
+    def _round(self, planes: Array, panel: Array) -> Array:
+        """Fill a panel from weights as `[plane][step][width][group]`. Gives their steps as `[plane][width]`."""
+        sizes = np.abs(planes)
+        depth = planes.shape[1] * planes.shape[3]
+        steps = word_steps(sizes.max(axis=1).max(axis=2), sizes.sum(axis=1).sum(axis=2), depth, self.limit + 1)
+        steps = np.maximum(steps, np.finfo(np.float32).tiny)
+        planes /= np.repeat(steps[:, None, :, None], planes.shape[3], axis=3)
+        np.rint(planes.reshape(panel.shape), out=panel, casting="unsafe")
+        return np.asarray(steps)
 
 
 def _prefetch(first: Pointer, pixels: int, pitch: int, channels: int) -> None:
@@ -94,10 +129,12 @@ class InputTransform(Routine):
     looks_ahead: bool
     source: DType
     element: DType
+    limit: int = 0
 
     def emit(self, fn: Function, source: Pointer, planes: Pointer, scales: Pointer, rows: Int, columns: Int) -> None:
         vertical, horizontal = self.vertical, self.horizontal
         source, lanes = source.to(self.source), fn.lanes * FLOAT32.bytes // self.element.bytes
+        planes = planes.to(INT16) if self.limit else planes
         halfway = fn.stack(vertical.span * horizontal.products * _CHANNELS)
         half_row = horizontal.products * _CHANNELS
         last_row = (rows - 1) * vertical.stride + (vertical.taps - 1)
@@ -121,7 +158,13 @@ class InputTransform(Routine):
                 half = halfway + column * _CHANNELS + vector * lanes
                 out = planes + column * self.plane_pitch + first + vector * lanes
                 for row, value in apply(vertical.inputs, lambda row: (half + row * half_row).load(lanes)):  # noqa: B023
-                    (out + row * horizontal.products * self.plane_pitch).store(value)
+                    (out + row * horizontal.products * self.plane_pitch).store(self._stored(value))
+
+    def _stored(self, value: Vector) -> Vector:
+        if not self.limit:
+            return value
+        words = integers.saturated(integers.nearest_integers(value), INT16)
+        return words if self.limit == np.iinfo(np.int16).max else words.at_least(-self.limit).at_most(self.limit)
 
     def _load(self, pixels: Pointer, offsets: Sequence[Index], lanes: int, used: int, x: int) -> Vector:
         return (pixels + offsets[x]).load(lanes, used).converted(self.element)
@@ -141,7 +184,8 @@ class OutputTransform(Routine):
     epilogue: Epilogue
     pooled: bool  # then rows and columns count 2×2 blocks, and the epilogue is one that keeps order
     looks_ahead: bool
-    sums: DType
+    sums: DType  # what it computes in
+    scale_pitch: int = 0  # if the products are of rounded words
 
     def emit(
         self,
@@ -155,14 +199,15 @@ class OutputTransform(Routine):
         columns: Int,
     ) -> None:
         vertical, horizontal = self.vertical, self.horizontal
-        half_row, plane_row = horizontal.products * _CHANNELS, horizontal.products * self.plane_pitch
+        half_row = horizontal.products * _CHANNELS
         planes, halfway = planes.to(self.sums), fn.stack(vertical.outputs * half_row, self.sums)
         target, residual = self.epilogue.typed(target, residual)
         for first, count in fn.chunks(self.channels, _CHANNELS):
             with fn.loop(horizontal.products) as column, fn.loop(ceil_div(count, fn.lanes)) as vector:
                 products = planes + column * self.plane_pitch + first + vector * fn.lanes
                 out = halfway + column * _CHANNELS + vector * fn.lanes
-                for row, value in apply(vertical.results, lambda row: (products + row * plane_row).load(fn.lanes)):  # noqa: B023
+                steps = scales + column * self.scale_pitch + first + vector * fn.lanes
+                for row, value in apply(vertical.results, functools.partial(self._product, products, steps)):
                     (out + row * half_row).store(value)
             with fn.loop(rows) as y:
                 across = horizontal.outputs // (1 + self.pooled)
@@ -175,6 +220,14 @@ class OutputTransform(Routine):
                     tall = 1 + self.pooled
                     halves = [halfway + (y * tall + row) * half_row + channel for row in range(tall)]
                     self._finish_row(fn, halves, out, addend, constants + first + channel, columns, used)
+
+    def _product(self, products: Pointer, steps: Pointer, row: int) -> Vector:
+        """From one row of the planes. The addresses are those in the first."""
+        plane, lanes = row * self.horizontal.products, products.fn.lanes
+        place = products + plane * self.plane_pitch
+        if not self.scale_pitch:
+            return place.load(lanes)
+        return place.to(INT32).load(lanes).converted(FLOAT32) * (steps + plane * self.scale_pitch).load(lanes)
 
     def _row(self, fn: Function, half: Pointer) -> Iterator[tuple[int, Vector]]:
         for x, value in apply(self.horizontal.results, lambda x: (half + x * _CHANNELS).load(fn.lanes)):

@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from autotune.datasets.class_numbers import NUMBER, index_in, is_numbering
+from autotune.datasets.label_table import table_rows
 from autotune.errors import AutotuneError
 from autotune.files.access import describe
 from autotune.files.delimited import split
 from autotune.files.text import read_text
-from autotune.tools.classify.class_numbers import NUMBER, index_in, is_numbering
-from autotune.tools.classify.label_table import table_rows
 
 _SYNSET = re.compile(r"(n[0-9]{8})[\s,;:|]+(.+)")
 _NUMBERED = re.compile(rf"[\"']?(?P<number>{NUMBER})[\"']?\s*[,;:|\t]\s*(?P<name>.+)")

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import onnx
 
+from autotune.datasets.presets import PRESETS, ImageOptions, Preset, default_preset
 from autotune.errors import AutotuneError
 from autotune.files.access import describe
 from autotune.files.byte_sources import FileSource
 from autotune.graph import weights_reader
-from autotune.tools.classify.presets import PRESETS, Preset
 
 # ONNX's metadata for images. Keys and values are blind to case.
 _FORMAT = "Image.BitmapPixelFormat"
@@ -38,12 +38,22 @@ class Declarations:
     @classmethod
     def read(cls, path: str) -> "Declarations":
         """Read them from an ONNX file, whose weights are left unread."""
-        model = weights_reader.parse(FileSource(Path(path), "model"), describe(path, "model"))
+        return cls.of(weights_reader.parse(FileSource(Path(path), "model"), describe(path, "model")))
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> "Declarations":
         producers = {output: node for node in model.graph.node for output in node.output}
         return cls(
             {str(entry.key).lower(): str(entry.value).strip() for entry in model.metadata_props},
             {output.name: _scores(output.name, producers) for output in model.graph.output},
         )
+
+    def preparation(self, options: ImageOptions, built_in: str | None) -> Preset:
+        """Options decide the values before the model's metadata does. A declared channel order always holds."""
+        if options.preset and options.preset not in PRESETS:
+            raise AutotuneError(f"there is no preset {options.preset!r}: choose from {', '.join(PRESETS)}")
+        preset = PRESETS[options.preset] if options.preset else self.with_values(PRESETS[default_preset(built_in)])
+        return replace(self.with_channel_order(preset), **options.changes).noting(*options.changes)
 
     def with_values(self, preset: Preset) -> Preset:
         """`preset`, with the range of values that the model declares."""

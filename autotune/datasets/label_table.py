@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from autotune.datasets.class_numbers import index_in, is_numbering
 from autotune.errors import AutotuneError
 from autotune.files.delimited import Header, possible_headers
-from autotune.tools.classify.class_numbers import index_in, is_numbering
 
 _NAME = re.compile(r"(class|label|category|display)?name|label|class|category")
 _KEY = re.compile(r"(class|label|category)?(index|idx|id|number)|synset|wnid")

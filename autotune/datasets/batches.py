@@ -7,11 +7,11 @@ from functools import lru_cache
 import numpy as np
 
 from autotune.core.arrays import Array
+from autotune.datasets.arrays import is_array, open_samples
+from autotune.datasets.images import ImageInput
+from autotune.datasets.intake import Intake
+from autotune.datasets.samples import InputSample, Skip
 from autotune.errors import AutotuneError
-from autotune.tools.classify.arrays import is_array, open_samples
-from autotune.tools.classify.images import ImageInput
-from autotune.tools.classify.intake import Intake
-from autotune.tools.classify.samples import InputSample, Skip
 
 _Read = tuple[InputSample, Array]
 

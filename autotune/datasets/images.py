@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from autotune.core.arrays import Array, Floats
-from autotune.tools.classify.decoding import decode
-from autotune.tools.classify.presets import Preset
+from autotune.datasets.decoding import decode
+from autotune.datasets.presets import Preset
 
 _MOST_RESIZED_PIXELS = 16_000_000
 
@@ -24,6 +24,10 @@ class ImageInput:
     channels: int = 3
     channels_last: bool = False
     dtype: np.dtype[Any] = np.dtype(np.float32)
+
+    @property
+    def label(self) -> str:
+        return f"preset {self.preset.label}, at {self.height}x{self.width}"
 
     def prepare(self, path: str) -> Array:
         mode = "RGB" if self.channels == 3 else "L"

@@ -1,18 +1,16 @@
 """What a model takes: its one input, in batches of what size, and in what layout if that is an image."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
 
 from autotune.core.listing import listed
+from autotune.datasets.images import ImageInput
+from autotune.datasets.presets import Preset
 from autotune.errors import AutotuneError
 from autotune.graph.ports import Port
 from autotune.graph.sizes import check_batch_size
-from autotune.session.session import Session
-from autotune.tools.classify.images import ImageInput
-from autotune.tools.classify.presets import Preset
 
 
 @dataclass(frozen=True)
@@ -21,16 +19,13 @@ class Intake:
     planned: Sequence[int]  # the plan's first shape for it, or nothing
 
     @classmethod
-    def of(cls, session: Session) -> "Intake":
-        inputs = session.get_inputs()
+    def of(cls, inputs: Sequence[Port], expected: Iterable[Mapping[str, Sequence[int]]]) -> "Intake":
+        """`expected` has the input shapes of each size that is planned or asked for."""
         if len(inputs) != 1 or not inputs[0].type.startswith("tensor("):
             names = listed(f"{each.name!r} as {each.type}" for each in inputs) or "nothing"
             raise AutotuneError(f"the model takes {names}, but this command feeds one tensor: use autotune.Session")
-        [only] = inputs
-        element = onnx.TensorProto.DataType.Value(only.type.removeprefix("tensor(").removesuffix(")").upper())
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(element) if element else np.dtype(np.float32)
-        port = Port(only.name, only.type, only.shape, dtype, ranked=bool(only.shape))
-        shapes = (size.inputs.get(port.name) for size in (session.plan.sizes if session.plan else ()))
+        [port] = inputs
+        shapes = (size.get(port.name) for size in expected)
         return cls(port, next((shape for shape in shapes if shape and port.fits(shape)), ()))
 
     @property
@@ -48,7 +43,7 @@ class Intake:
 
     def image_input(self, preset: Preset, size: tuple[int, int] | None) -> ImageInput:
         shape = self.port.shape
-        dtype = np.dtype(self.port.dtype)
+        dtype = np.dtype(self.port.dtype or np.float32)
         takes = f"input {self.port.name!r} takes {self.port.wanted} of {dtype}"
         axis = next((axis for axis in (1, 3) if len(shape) == 4 and shape[axis] in (1, 3)), None)
         if axis is None or not (dtype.kind == "f" or dtype == np.uint8):
@@ -60,7 +55,9 @@ class Intake:
         sides = slice(2, 4) if axis == 1 else slice(1, 3)
         height, width = size or self.planned[sides] or shape[sides]
         if not isinstance(height, int) or not isinstance(width, int):
-            raise AutotuneError(f"{takes}, which leaves the image's size free: give it with --image-size")
+            raise AutotuneError(
+                f"{takes}, which leaves the image's size free: give it with --image-size or --input-shape"
+            )
         if any(isinstance(own, int) and own != given for own, given in zip(shape[sides], (height, width), strict=True)):
             raise AutotuneError(f"{takes}, so images cannot be {height}x{width}: change or leave out --image-size")
         return ImageInput(preset, height, width, channels, axis == 3, dtype)

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from autotune.datasets.arrays import is_array
+from autotune.datasets.class_numbers import index_in
+from autotune.datasets.samples import SUFFIXES, InputSample
 from autotune.errors import AutotuneError
 from autotune.files.access import describe
 from autotune.files.arrays import map_array
 from autotune.files.delimited import LONGEST_LINE, SEPARATORS, Header, possible_headers, split
 from autotune.files.text import read_text
-from autotune.tools.classify.arrays import is_array
-from autotune.tools.classify.class_numbers import index_in
-from autotune.tools.classify.samples import SUFFIXES, InputSample
 
 _NAME_HEADING = re.compile(r"(file|image|img|input|sample|photo)?(name|path|id|file)?")
 _LABEL_HEADING = re.compile(r"(true|ground)?(label|class|category|target|truth|synset|wnid)(id|idx|index|name)?")

@@ -1,6 +1,8 @@
 """The named ways to prepare an image. This imports nothing heavy, so that `--help` can list them."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,18 @@ PRESETS = {
         Preset("raw", std=(1 / 255,), crop=1.0),
     )
 }
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """What a user says of how to prepare images."""
+
+    preset: str | None = None
+    changes: Mapping[str, Any] = field(default_factory=dict)  # to the preset's fields
+    size: tuple[int, int] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.preset or self.changes or self.size)
 
 
 def default_preset(built_in: str | None) -> str:

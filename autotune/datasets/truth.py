@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 
+import numpy as np
+
+from autotune.datasets.class_numbers import index_in
+from autotune.datasets.labels import Labels
+from autotune.datasets.samples import InputSample
+from autotune.datasets.truth_file import Claim, read_claims
 from autotune.errors import AutotuneError, warn
 from autotune.files.access import describe
-from autotune.tools.classify.class_numbers import index_in
-from autotune.tools.classify.labels import Labels
-from autotune.tools.classify.samples import InputSample
-from autotune.tools.classify.truth_file import Claim, read_claims
 
 # What a number in the truth may stand for, by the word that `--truth-by` has for it.
 _MEANINGS = {
@@ -138,3 +140,11 @@ def _folder_claims(root: str, samples: Sequence[InputSample]) -> list[Claim]:
     if not claims:
         raise AutotuneError(f"{place} has none of the inputs in a sub-folder: give the folder above the classes' own")
     return claims
+
+
+def class_count(output: object, batch: int) -> int | None:
+    """The length of each sample's row of scores, or None if there is none. Spare axes are fine: (8, 1000, 1, 1)."""
+    if not isinstance(output, np.ndarray) or output.dtype.kind != "f":
+        return None
+    extents = [extent for extent in output.shape[1:] if extent != 1]
+    return extents[0] if output.shape[:1] == (batch,) and len(extents) == 1 else None

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from autotune.datasets.arrays import is_array, open_samples
 from autotune.errors import AutotuneError
 from autotune.files.access import describe
 from autotune.graph.model import Model
 from autotune.graph.ports import Port
 from autotune.graph.recording import holds_recordings, recorded_files, recording_in
-from autotune.tools.classify.arrays import is_array, open_samples
 
 Skip = Callable[[AutotuneError], None]
 
