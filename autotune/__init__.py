@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from autotune.store.database import Database
     from autotune.tools.benchmark.bench import bench
     from autotune.tools.benchmark.profile import profile
+    from autotune.tools.study.study import study
     from autotune.tuning.api import tune
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "__version__",
     "bench",
     "profile",
+    "study",
     "tune",
 ]
 
@@ -42,6 +44,7 @@ _HOMES = {
     "SessionOptions": "autotune.adapter.options",
     "bench": "autotune.tools.benchmark.bench",
     "profile": "autotune.tools.benchmark.profile",
+    "study": "autotune.tools.study.study",
     "tune": "autotune.tuning.api",
 }
 

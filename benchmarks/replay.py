@@ -30,8 +30,8 @@ from autotune.store import Store
 from autotune.tuning.context import TuningContext
 from autotune.tuning.groups import layer_groups
 from autotune.tuning.search.task_scheduler import TaskScheduler
-from autotune.tuning.search.tpe import Proposals
 from benchmarks.exhaust import ARCHIVE
+from benchmarks.tpe import Proposals
 from models import archive
 
 NEAR = 0.02

@@ -95,6 +95,7 @@ def best(shape: str, database: str | None, format: str, **filters: Any) -> None:
 @click.option(
     "--outcome", multiple=True, metavar="NAME", help="Only won, tied, lost, not-applicable or not-measured. Repeatable."
 )
+@click.option("--by", type=click.Choice(["time", "energy"]), default="time", show_default=True, help="What ranks them.")
 @options.database
 @options.format
 def winners(network: str, outcome: tuple[str, ...], database: str | None, format: str, **filters: Any) -> None:
@@ -106,6 +107,7 @@ def winners(network: str, outcome: tuple[str, ...], database: str | None, format
     Examples:
       autotune db winners resnet18 --outcome won --outcome tied
       autotune db winners resnet18 --algorithm winograd --format csv
+      autotune db winners resnet18 --by energy
     """
     from autotune.store.queries import questions
 
@@ -119,7 +121,7 @@ def winners(network: str, outcome: tuple[str, ...], database: str | None, format
 def sql(statement: str, database: str | None, format: str) -> None:
     """Run one read-only SQLite QUERY.
 
-    The views are measurements, winners, machines, networks, layers and sweeps.
+    The views are measurements, winners, machines, networks, layers, tunings and sweeps.
 
     \b
     Examples:

@@ -18,6 +18,7 @@ from autotune.cli.plan import plan
 from autotune.cli.profile import profile
 from autotune.cli.report import report
 from autotune.cli.run import run
+from autotune.cli.study import study
 from autotune.cli.sweep import sweep
 from autotune.cli.tune import tune
 from autotune.cli.verbose import add_verbose_option
@@ -39,7 +40,7 @@ def autotune() -> None:
     """
 
 
-for _command in tune, compile, run, bench, profile, inspect, plan, db, report, model, sweep, machine:
+for _command in tune, compile, run, bench, profile, inspect, plan, db, report, model, study, sweep, machine:
     autotune.add_command(_command)
 add_verbose_option(autotune)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
+from autotune.cli import terminal
 from autotune.errors import AutotuneError, printable
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -38,9 +39,20 @@ cost_model = click.option(
 database = click.option(
     "--db", "database", metavar="FILE", help="The database.  [default: the one that tune-network fills]"
 )
-format = click.option(
-    "--format", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True, help="How rows print."
-)
+
+
+def format(command: _Command) -> _Command:
+    """Add `--format` and `--wide`. The second is for `terminal.table_width`, and the command does not get it."""
+    kinds = click.Choice(["table", "csv", "json"])
+    kind = click.option("--format", type=kinds, default="table", show_default=True, help="How rows print.")
+    wide = click.option(
+        "--wide",
+        is_flag=True,
+        expose_value=False,
+        callback=lambda context, _, is_wide: context.meta.update({terminal.WIDE: is_wide}),
+        help="Show every column of a table, even if the terminal is too narrow.",
+    )
+    return kind(wide(command))
 
 
 cpus = click.option(

@@ -109,4 +109,4 @@ def tune(
     saved = [destinations.save(outcome.plan) for outcome in outcomes]
     click.echo(layer_table([outcome.plan for outcome in outcomes], format, names_machines=cluster is not None))
     for outcome, path in zip(outcomes, saved, strict=True):
-        options.below_table(summary(outcome, path, names_machine=cluster is not None), format)
+        options.below_table(summary(outcome, path, given["model"], names_machine=cluster is not None), format)

@@ -17,7 +17,7 @@ _Scales = tuple[Annotated[float, Meta(ge=1 / LARGEST_SCALE, le=LARGEST_SCALE)], 
 
 
 @dataclass(frozen=True)
-class Calibration:
+class InputScales:
     """What samples showed of a layer's input. Each tuple has a number for each channel."""
 
     zero_point: Annotated[int, Meta(ge=0, le=255)]  # the byte that stands for zero. It is 0 if no value is negative
@@ -33,7 +33,7 @@ class Calibration:
 @dataclass(frozen=True)
 class Narrowing:
     dtype: DType  # one of `NARROW_TYPES`
-    calibration: Calibration
+    calibration: InputScales
 
 
 Narrowings = Mapping[str, Narrowing]  # by the layer's name

@@ -4,8 +4,9 @@ import contextlib
 import itertools
 import math
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from autotune.core.problem import Config, SizedProblem
 from autotune.errors import AutotuneError
@@ -21,6 +22,7 @@ STAND_IN = Direct.name  # it takes every single layer
 _MOST_DOTS = 200  # in a line: tomllib takes quadratic time and memory over a dotted key
 
 KnobValues = dict[str, tuple[int | str, ...]]
+SpaceLike: TypeAlias = StrPath | Mapping[str, Any]  # a TOML file, or what it would hold
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,20 @@ class Space:
 
     @classmethod
     def load(
-        cls, target: Target, threads: int, algorithms: Sequence[str] | None = None, files: Sequence[StrPath] = ()
+        cls, target: Target, threads: int, algorithms: Sequence[str] | None = None, files: Sequence[SpaceLike] = ()
     ) -> "Space":
         shipped = {name: locations.shipped("search_spaces") / f"{name}.toml" for name in ALGORITHMS}
         values = {name: _parse(path.read_text("utf-8"), path, target)[name] for name, path in shipped.items()}
         overridden = set()
         for file in files:
-            for name, knobs in _parse(read_text(file, "search space"), file, target).items():
+            if isinstance(file, Mapping):
+                place, given = "the search space", _checked(file, "the search space", target)
+            else:
+                place, given = describe(file, "search space"), _parse(read_text(file, "search space"), file, target)
+            for name, knobs in given.items():
                 values[name] |= knobs
                 overridden.add(name)
-                _check_size(knobs, name, describe(file, "search space"))
+                _check_size(knobs, name, place)
         names = tuple(
             dict.fromkeys(algorithm_named(name).name for name in (ALGORITHMS if algorithms is None else algorithms))
         )
@@ -99,17 +105,21 @@ def _parse(text: str, path: StrPath, target: Target) -> dict[str, KnobValues]:
         document = tomllib.loads(text)
     except (RecursionError, ValueError) as error:
         raise AutotuneError(f"{place} is not valid TOML: {error}") from None
+    return _checked(document, place, target)
+
+
+def _checked(document: Mapping[str, Any], place: str, target: Target) -> dict[str, KnobValues]:
     if not document:
         raise AutotuneError(f"{place} is empty: give a section such as [direct] with some of its knobs")
     found: dict[str, KnobValues] = {}
     for name, knobs in document.items():
-        if name not in ALGORITHMS or not isinstance(knobs, dict):
+        if name not in ALGORITHMS or not isinstance(knobs, Mapping):
             sections = ", ".join(f"[{known}]" for known in ALGORITHMS)
             raise AutotuneError(f"{place} has {name!r} at the top level, where only {sections} belong")
         found[name] = {}
         for knob, given in knobs.items():
-            for isa, listed in given.items() if isinstance(given, dict) else [(target.isa, given)]:
-                values = listed if isinstance(listed, list) else [listed]
+            for isa, listed in given.items() if isinstance(given, Mapping) else [(target.isa, given)]:
+                values = listed if isinstance(listed, list | tuple | range) else [listed]
                 faults = []
                 if not values:
                     faults.append(f"{name}'s {knob} has no values")

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeAlias
 
 from autotune.energy.command import CommandMeter
+from autotune.energy.function import FunctionMeter
 from autotune.energy.gauge import Gauge
 from autotune.energy.hwmon import open_hwmon, open_jetson
 from autotune.energy.meter import Absent, Meter, MeterError
@@ -15,10 +17,13 @@ from autotune.errors import AutotuneError, warn
 LOCAL: dict[str, Callable[[Sequence[str]], Meter]] = {"jetson": open_jetson, "rapl": open_rapl, "hwmon": open_hwmon}
 _REMOTE: dict[str, Callable[[str, Sequence[str]], Meter]] = {"pmlib": PmlibMeter, "command": CommandMeter}
 _MOST_SECONDS_UNASKED = 3
+MeterLike: TypeAlias = str | Callable[[], float]
 CHOICES = "auto, none, rapl, hwmon, jetson, pmlib:HOST[:PORT]/DEVICE or command:COMMAND"
 
 
 def kind_of(choice: object) -> str:
+    if callable(choice):
+        return FunctionMeter.name
     kind = choice.partition(":")[0].strip().lower() if isinstance(choice, str) else None
     if kind not in ("auto", "none", *LOCAL, *_REMOTE) or (kind not in _REMOTE and ":" in str(choice)):
         raise AutotuneError(f"there is no meter {choice!r}: choose from {CHOICES}")
@@ -32,18 +37,23 @@ def rail_names(rails: object) -> list[str]:
     return [name for each in given if (name := str(each).strip())]
 
 
-def open_meter(choice: str, rails: Sequence[str]) -> Meter:
+def open_meter(choice: MeterLike, rails: Sequence[str]) -> Meter:
+    if callable(choice):
+        if rails:
+            raise MeterError("has no rails to choose from: add them up in the function")
+        return FunctionMeter(choice)
     kind = kind_of(choice)
     return LOCAL[kind](rails) if kind in LOCAL else _REMOTE[kind](choice.partition(":")[2].strip(), rails)
 
 
 @contextmanager
-def gauge_for(choice: str, rails: Sequence[str]) -> Iterator[Gauge | None]:
+def gauge_for(choice: MeterLike, rails: Sequence[str]) -> Iterator[Gauge | None]:
     """Open the chosen meter, which must work. With "auto", open the first local one that does, if any."""
     kind = kind_of(choice)
     gauge = None
     faults: list[str] = []
-    for option in {"auto": list(LOCAL), "none": []}.get(kind, [choice]):
+    options: dict[str, Sequence[MeterLike]] = {"auto": list(LOCAL), "none": []}
+    for option in options.get(kind, [choice]):
         try:
             gauge = Gauge(open_meter(option, rails))
             if kind == "auto" and not rails and gauge.seconds > _MOST_SECONDS_UNASKED:

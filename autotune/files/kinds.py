@@ -8,6 +8,7 @@ from typing import BinaryIO
 from autotune.system import limits
 
 OUTPUTS_MARK = b"conv-autotune outputs"  # the archive's comment: its arrays alone could be anybody's
+FIGURE_MARK = b"conv-autotune study"  # its creator, in the metadata of each format
 # How the files of `autotune inspect --dump` start. The first two are comments.
 IR_MARK = b"; Written by autotune inspect\n"
 ASSEMBLY_MARK = b"/* Written by autotune inspect */\n"
@@ -41,6 +42,11 @@ def _is_report(file: BinaryIO) -> bool:
     return bool(_REPORT_START.match(head)) and b"content=\"default-src 'none'; style-src 'unsafe-inline'\"" in head
 
 
+def _is_figure(file: BinaryIO) -> bool:
+    data = file.read(limits.MAX_FILE_BYTES)
+    return data.startswith((b"<?xml", b"%PDF", b"\x89PNG")) and FIGURE_MARK in data
+
+
 def _is_trace(file: BinaryIO) -> bool:
     return file.read(len(_TRACE_START)) == _TRACE_START
 
@@ -69,6 +75,7 @@ def _is_kernel_index(file: BinaryIO) -> bool:
 _RECOGNISERS: dict[str, Callable[[BinaryIO], bool]] = {
     "plan": _is_plan,
     "report": _is_report,
+    "figure": _is_figure,
     "trace": _is_trace,
     "cost model": _is_cost_model,
     "outputs file": _is_outputs,

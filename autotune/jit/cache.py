@@ -55,13 +55,17 @@ class CodeCache:
         if not self.has(symbol):
             _log.debug("compiling %s", symbol)
             self.objects[symbol] = object_code(routine, self.target)
-            try:
-                self.write(symbol, self.objects[symbol])
-            except OSError as error:
-                _log.debug("%s is not kept in %s: %s", symbol, self.folder, error.strerror)
-                if error.errno in _NO_ROOM:  # a read-only cache is that way on purpose
-                    self._warn(f"cannot be written ({error.strerror})", "free some space")
+            self.keep(symbol)
         return self.objects[symbol]
+
+    def keep(self, symbol: str) -> None:
+        """Put code that is in memory on disk too, if that is possible."""
+        try:
+            self.write(symbol, self.objects[symbol])
+        except OSError as error:
+            _log.debug("%s is not kept in %s: %s", symbol, self.folder, error.strerror)
+            if error.errno in _NO_ROOM:  # a read-only cache is that way on purpose
+                self._warn(f"cannot be written ({error.strerror})", "free some space")
 
     def has(self, symbol: str) -> bool:
         """Whether the code is there without compiling. An entry on disk is read into memory."""

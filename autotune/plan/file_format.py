@@ -31,7 +31,7 @@ from autotune.plan.values import PlanContents, PlanLayer, ShapeRange, TunedSize
 from autotune.system import limits
 
 FORMAT_VERSION = 2
-_SIGNIFICANT_DIGITS = 4
+SIGNIFICANT_DIGITS = 4
 _CONDITIONS = "core_type", "frequency_mhz", "power_mode"  # of the machine, saved only where there are any
 _LONGEST_SHAPE = 300  # characters. No valid shape is this long, and an error quotes its text
 
@@ -123,7 +123,7 @@ def _if_set(**fields: object) -> dict[str, object]:
 
 
 def _rounded(figure: float | None) -> float | None:
-    return rounded(figure, _SIGNIFICANT_DIGITS)
+    return rounded(figure, SIGNIFICANT_DIGITS)
 
 
 def parse_contents(text: str, place: str) -> PlanContents:

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from autotune.core.precision import Calibration
+from autotune.core.precision import InputScales
 from autotune.files.json_fields import LARGEST_NUMBER
 
 _Number = Annotated[float, Meta(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]
-_Figure = Annotated[float, Meta(ge=0, le=LARGEST_NUMBER)]
+_NotNegative = Annotated[float, Meta(ge=0, le=LARGEST_NUMBER)]
 
 
 @dataclass(frozen=True)
@@ -40,19 +40,19 @@ class Accuracy:
 class TradeOff:
     """One assignment of types that the search weighed. Its time is the sum of its layers' measured times."""
 
-    time_ms: _Figure
-    error: _Figure
+    time_ms: _NotNegative
+    error: _NotNegative
     is_verified: bool = False  # if not, its error is predicted from its layers'
 
 
 @dataclass(frozen=True, kw_only=True)
 class Precision:
-    max_error: _Figure | None = None
-    max_drop: _Figure | None = None
+    max_error: _NotNegative | None = None
+    max_drop: _NotNegative | None = None
     weights: str  # the digest of those that were calibrated
     accuracy: Accuracy | None = None  # None once the plan has been edited, as is the next
     speedup: Interval | None = None  # of the best narrow plan over the float32 plan, even if that was kept
     trade_offs: tuple[TradeOff, ...] = ()
     images: str | None = None  # how the samples were prepared, if they were images
-    input_peaks: Mapping[str, _Figure] = field(default_factory=dict)  # the largest value in size of each float input
-    layers: Mapping[str, Calibration] = field(repr=False)  # by name, for all that may be narrowed
+    input_peaks: Mapping[str, _NotNegative] = field(default_factory=dict)  # the peak of each float input
+    layers: Mapping[str, InputScales] = field(repr=False)  # by name, for all that may be narrowed

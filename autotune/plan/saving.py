@@ -9,10 +9,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.core.rows import rounded
 from autotune.errors import AutotuneError, NewerFormatError, warn
 from autotune.files.access import StrPath, check_writable, describe, names_descriptor, read_bytes, write_atomically
 from autotune.plan import folder as plan_folder
-from autotune.plan.file_format import plan_bytes, read_plan, write_plan
+from autotune.plan.file_format import SIGNIFICANT_DIGITS, plan_bytes, read_plan, write_plan
 from autotune.plan.identity import ModelIdentity
 from autotune.plan.index import named
 from autotune.plan.narrowed import narrowings_of
@@ -148,7 +149,7 @@ def _loss(old: PlanContents, new: PlanContents) -> str | None:
 
 
 def _time_ms(plan: PlanContents) -> float:
-    return sum(size.time_ms or math.inf for size in plan.sizes)
+    return sum(rounded(size.time_ms, SIGNIFICANT_DIGITS) or math.inf for size in plan.sizes)
 
 
 def _pin_keys(layer: PlanLayer) -> list[object]:

@@ -64,10 +64,18 @@ class Database:
         algorithm: str | None = None,
         layer: str | None = None,
         outcome: str | Iterable[str] | None = None,
+        by: str = "time",
     ) -> Rows:
         """For each layer, whether each algorithm "won", "tied", "lost", is "not applicable" or was "not measured"."""
         found = questions.winners(
-            self._path, network, machine=machine, threads=threads, algorithm=algorithm, layer=layer, outcome=outcome
+            self._path,
+            network,
+            machine=machine,
+            threads=threads,
+            algorithm=algorithm,
+            layer=layer,
+            outcome=outcome,
+            by=by,
         )
         return as_dicts(*found)
 

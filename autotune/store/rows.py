@@ -14,12 +14,14 @@ from autotune.core.problem import MAX_THREADS, Activation, Config, SizedProblem
 from autotune.core.trial import Trial
 from autotune.errors import AutotuneError
 from autotune.store.sweeps import SweepPoint, SweepResult
+from autotune.store.tunings import TuningRecord
 
 Columns = dict[str, object]
 
 _FIGURES = ("time_ms", "spread", "reference_ms", "reference_usual_ms", "energy_mj", "idle_watts", "window_s")
 _STATUSES = get_args(get_type_hints(Trial)["status"])
 _SWEEP = get_type_hints(SweepPoint) | get_type_hints(SweepResult)
+_TUNING = get_type_hints(TuningRecord)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z", re.ASCII)
 
 
@@ -107,14 +109,26 @@ def is_valid_layer(row: sqlite3.Row) -> bool:
 
 def checked_sweep(row: sqlite3.Row) -> Columns | None:
     try:
-        given = dict(row)  # an earlier format lacks some columns
-        columns = {name: _typed(given.get(name), *(get_args(hint) or [hint])) for name, hint in _SWEEP.items()}
-        _typed(json.loads(row["inputs"]), dict)
-        in_range = all(0 <= value < math.inf for value in columns.values() if isinstance(value, int | float))
+        _typed(json.loads(_typed(row["inputs"], str)), dict)
         is_whole = all(row[name] for name in ("batch", "threads", "time_ms", "watts", "energy_source"))
-        return columns | _identity(row) if in_range and is_whole else None
+        return _checked_columns(row, _SWEEP) if is_whole else None
     except (ValueError, RecursionError):
         return None
+
+
+def checked_tuning(row: sqlite3.Row) -> Columns | None:
+    try:
+        return _checked_columns(row, _TUNING)
+    except ValueError:
+        return None
+
+
+def _checked_columns(row: sqlite3.Row, hints: dict[str, Any]) -> Columns:
+    given = dict(row)  # an earlier format lacks some columns
+    columns = {name: _typed(given.get(name), *(get_args(hint) or [hint])) for name, hint in hints.items()}
+    if not all(0 <= value < math.inf for value in columns.values() if isinstance(value, int | float)):
+        raise ValueError("a figure is out of range")
+    return columns | _identity(row)
 
 
 def _identity(row: sqlite3.Row) -> Columns:

@@ -10,7 +10,7 @@ from autotune.errors import AutotuneError
 from autotune.files.locations import shipped
 
 _APPLICATION_ID = int.from_bytes(b"CvAt")
-_STORED_TABLES = "_machine", "_problem", "_trial", "_layer", "_sweep", "_network"
+_STORED_TABLES = "_machine", "_problem", "_trial", "_layer", "_sweep", "_network", "_tuning"
 
 
 def checked_version(connection: sqlite3.Connection, name: str) -> int:

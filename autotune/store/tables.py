@@ -5,11 +5,13 @@ from dataclasses import asdict
 
 from autotune.core.machine import Machine, PeakRates
 from autotune.core.problem import SizedProblem
-from autotune.store import contents, rows
+from autotune.store import contents, rows, schema
 
 # What users are told about, and where it is.
-KINDS = {"machines": "_machine", "layers": "_layer", "trials": "_trial", "sweeps": "_sweep"}
-IDLE_MACHINE = "id NOT IN (SELECT machine_id FROM _trial UNION SELECT machine_id FROM _sweep)"
+KINDS = {"machines": "_machine", "layers": "_layer", "trials": "_trial", "sweeps": "_sweep", "tunings": "_tuning"}
+IDLE_MACHINE = """
+    id NOT IN (SELECT machine_id FROM _trial UNION SELECT machine_id FROM _sweep UNION SELECT machine_id FROM _tuning)
+"""
 
 
 def insert(connection: sqlite3.Connection, table: str, columns: rows.Columns) -> None:
@@ -43,7 +45,12 @@ def raise_limits(connection: sqlite3.Connection, machine: Machine, limits: PeakR
 
 
 def counts(connection: sqlite3.Connection) -> dict[str, int]:
-    return {kind: connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for kind, table in KINDS.items()}
+    """An earlier format lacks some of the tables."""
+    present = schema.stored_columns(connection)
+    return {
+        kind: connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] if table in present else 0
+        for kind, table in KINDS.items()
+    }
 
 
 def remove_unused_problems(connection: sqlite3.Connection) -> None:

@@ -11,10 +11,12 @@ from typing import Self
 from autotune.core.machine import Machine, PeakRates
 from autotune.core.problem import SizedProblem
 from autotune.core.trial import Trial
+from autotune.errors import AutotuneError, warn
 from autotune.files.access import StrPath, describe
 from autotune.store import contents, derived, networks, rows, schema, sweeps, tables
 from autotune.store.connection import DEAF_WAIT_S, beside, connect, explaining_errors, size_of
 from autotune.store.sweeps import SweepPoint, SweepResult, SweepRow
+from autotune.store.tunings import TuningRecord
 
 _WAIT_S = 120  # a tuner must outlast a merge or a prune of millions of rows
 _CACHE_KB = 128 << 10  # at most: those two visit the index of uids in random order
@@ -89,6 +91,15 @@ class Store:
             tables.insert(connection, "_sweep", asdict(point) | asdict(result) | links)
             [number] = connection.execute("SELECT last_insert_rowid()").fetchone()
         return SweepRow(number, machine.frequency_mhz, point, result)
+
+    def add_tuning(self, machine: Machine, record: TuningRecord) -> None:
+        """A failure is only a warning, since the tuning's plan is still to be saved."""
+        try:
+            with self.transaction() as connection:
+                links = {"uid": uuid.uuid4().hex, "machine_id": tables.machine_id(connection, machine)}
+                tables.insert(connection, "_tuning", asdict(record) | links)
+        except AutotuneError as error:
+            warn(f"the tuning is not listed in the database: {error}")
 
     def sweep(self, machine: Machine, point: SweepPoint, meter: tuple[str, str]) -> SweepRow | None:
         with explaining_errors(self._name):

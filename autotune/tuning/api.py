@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from autotune.core.machine import Machine
+from autotune.costmodel.space import SpaceLike
 from autotune.datasets.feeds import Inputs
 from autotune.datasets.presets import ImageOptions
 from autotune.energy import meters
@@ -23,7 +24,8 @@ from autotune.system import limits, native
 from autotune.system.affinity import CpuList, pinned
 from autotune.tuning.budget import run_deadline
 from autotune.tuning.destination import identity_of, with_late_pins
-from autotune.tuning.options import CheckedOptions, TuningOptions
+from autotune.tuning.long_lists import within_budget
+from autotune.tuning.options import CheckedOptions, TuningOptions, listed_algorithms, listed_sizes, listed_spaces
 from autotune.tuning.precision.bounds import Metric
 from autotune.tuning.precision.tuner import PrecisionTuner
 from autotune.tuning.progress import running
@@ -44,12 +46,12 @@ def tune(
     algorithms: str | Sequence[str] | None = None,
     objective: str | None = None,
     max_latency: float | None = None,
-    meter: str = "auto",
+    meter: meters.MeterLike = "auto",
     rails: str | Sequence[str] | None = None,
     static_watts: float | None = None,
     core_watts: float | None = None,
     cpus: CpuList | None = None,
-    space: StrPath | list[StrPath] | tuple[StrPath, ...] | None = None,
+    space: SpaceLike | Sequence[SpaceLike] | None = None,
     exhaustive: bool = False,
     seed: int = 0,
     cost_model: StrPath | None = None,
@@ -73,25 +75,15 @@ def tune(
     the feed at that index of `inputs`. Higher is better, and `max_drop` is in its units.
     """
     started = time.perf_counter()
-    sizes: Sequence[InputSize] = []
-    if input_shape is not None:
-        several = isinstance(input_shape, list | tuple) and all(
-            isinstance(size, Sequence | Mapping) for size in input_shape
-        )
-        sizes = input_shape if several else [input_shape]  # type: ignore[assignment, list-item]
-    names = algorithms.split(",") if isinstance(algorithms, str) else algorithms
-    if names is not None and not isinstance(names, Collection):
-        raise AutotuneError(f"algorithms must be a list of names, not {algorithms!r}")
-    spaces = [] if space is None else list(space) if isinstance(space, list | tuple) else [space]
     request = TuningOptions(
         model=model,
         threads=threads,
         budget=budget,
         db=db,
         batch_size=batch_size,
-        input_shapes=sizes,
+        input_shapes=listed_sizes(input_shape),
         inputs=inputs,
-        algorithms=names,
+        algorithms=listed_algorithms(algorithms),
         objective=objective,
         max_latency=max_latency,
         meter=meter,
@@ -99,7 +91,7 @@ def tune(
         static_watts=static_watts,
         core_watts=core_watts,
         cpus=cpus,
-        spaces=spaces,
+        spaces=listed_spaces(space),
         weights=weights,
         exhaustive=bool(exhaustive),
         seed=seed,
@@ -131,6 +123,7 @@ def run(
 
     `earlier` reads the plan to beat, for a machine and its thread limit. It is asked again at the end, for new pins.
     """
+    load, _, _ = os.getloadavg()
     checked = CheckedOptions(request)
     with ExitStack() as stack:
         stack.enter_context(pinned(checked.cpus))
@@ -145,11 +138,16 @@ def run(
         store.call_while_waiting(lambda: progress("waiting for the database"))
         context = checked.context(space, machine, store, gauge)
         deadline = run_deadline(started, checked.budget)
+        plain = existing and in_float32(existing)
         if goal := checked.precision_goal:
             outcome = PrecisionTuner(checked.workload, goal, context, store, existing, progress).run(deadline)
+        elif checked.budget:
+            workload = within_budget(checked.workload, checked.budget, store, machine, existing)
+            outcome = Tuner(workload, context, store, plain, progress).run(deadline, request.exhaustive)
         else:
-            tuner = Tuner(checked.workload, context, store, existing and in_float32(existing), progress)
-            outcome = tuner.run(deadline, request.exhaustive) if checked.budget else tuner.predict()
+            outcome = Tuner(checked.workload, context, store, plain, progress).predict()
+        if checked.budget:
+            store.add_tuning(machine, checked.record(outcome, started, round(load, 2)))
     with suppress(AutotuneError):  # a pipe reads only once, and a file may be gone by now
         latest = earlier(checked, machine, threads)
         outcome = replace(outcome, plan=with_late_pins(outcome.plan, checked.workload, existing, latest))

@@ -17,6 +17,11 @@ PRECISION_BUDGET_SECONDS = 180
 
 _CLOSING_SECONDS = 0.7  # for writing the plan and leaving the interpreter
 
+_BUSY_SETUP_SHARE = 0.4  # after which a busy machine stops compiling the network, which it could hardly time
+# Of a long list, so many new shapes are taken on. Predicting them takes about a third of the budget.
+_SHAPES_A_SECOND = 20
+_FEWEST_SHAPES = 100
+
 # What the comparison of whole networks would like to have.
 FINALISTS = 5  # assignments from the search. Each is built, and then so is the mix of their best layers
 _NETWORK_RUNS_WANTED = 1000  # about 100 rounds, for the programs of both races
@@ -24,7 +29,7 @@ _NETWORK_READINGS_WANTED = 12  # about two for each program
 _MOST_COMPARISON_SHARE = 0.4  # of the run, so that most of it is left for the search
 # What it gets however short the budget: one more build, with part of the code compiled, and a few rounds of two.
 _LEAST_COMPARISON_SETUPS = 0.7
-_LEAST_NETWORK_RUNS = 8
+_LEAST_NETWORK_RUNS = 14
 # When the search ends early, a comparison may take this multiple of what it wanted, and a little more.
 _COMPARISON_STRETCH = 2
 _COMPARISON_SLACK_SECONDS = 1
@@ -115,6 +120,15 @@ def is_past(deadline: float) -> bool:
 def run_deadline(started: float, budget_seconds: float) -> float:
     """Return when all measuring must be over, for a command that began at `started`."""
     return started + budget_seconds - _CLOSING_SECONDS
+
+
+def busy_setup_deadline(deadline: float) -> float:
+    return _part_way(deadline, _BUSY_SETUP_SHARE)
+
+
+def affordable_shapes(budget_seconds: float) -> float:
+    """Return how many shapes with no measurements a list's tuning can take on."""
+    return max(_FEWEST_SHAPES, _SHAPES_A_SECOND * budget_seconds)
 
 
 def layer_readings_seconds(count: int, reading_seconds: float) -> float:

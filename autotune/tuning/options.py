@@ -2,17 +2,20 @@
 
 import math
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from numbers import Real
 
+from autotune import __version__
 from autotune.core.machine import Machine
 from autotune.core.objective import OBJECTIVES, Objective
 from autotune.core.problem import checked_seed, checked_threads
+from autotune.core.rows import rounded
 from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.model_file import chosen_model
-from autotune.costmodel.space import Space
+from autotune.costmodel.space import Space, SpaceLike
 from autotune.datasets.feeds import FeedRequest, Inputs
 from autotune.datasets.presets import ImageOptions
 from autotune.energy import meters
@@ -26,8 +29,9 @@ from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.target import Target
 from autotune.plan.plan import Plan
-from autotune.plan.values import PlanContents
+from autotune.plan.values import PlanContents, TunedSize
 from autotune.store import Store
+from autotune.store.tunings import TuningRecord
 from autotune.system.affinity import CpuList, checked_cpus
 from autotune.tuning.budget import DEFAULT_BUDGET_SECONDS, PRECISION_BUDGET_SECONDS
 from autotune.tuning.context import TuningContext
@@ -35,6 +39,7 @@ from autotune.tuning.precision.bounds import Bounds, Metric, TopOne
 from autotune.tuning.precision.samples import split
 from autotune.tuning.precision.tuner import PrecisionGoal
 from autotune.tuning.progress import checked_budget
+from autotune.tuning.result import TuningResult
 from autotune.tuning.workload import load_workload
 
 _IMAGES_TO_TIME = 1  # they all come to one size, and a network's time seldom depends on their values
@@ -43,27 +48,27 @@ _IMAGES_TO_TIME = 1  # they all come to one size, and a network's time seldom de
 @dataclass(frozen=True, kw_only=True)
 class TuningOptions:
     model: ModelLike
-    threads: int | None
-    budget: float | None
-    db: StrPath | None
-    batch_size: int | None
-    input_shapes: Sequence[InputSize]
-    inputs: Inputs | None
-    algorithms: Sequence[str] | None
-    objective: str | None
-    max_latency: float | None
-    meter: str
-    rails: str | Sequence[str] | None
-    static_watts: float | None
-    core_watts: float | None
-    cpus: CpuList | None
-    spaces: Sequence[StrPath]
-    weights: StrPath | None
-    exhaustive: bool
-    seed: int
-    cost_model: StrPath | None
-    existing: Plan | StrPath | None
-    progress: bool
+    threads: int | None = None
+    budget: float | None = None
+    db: StrPath | None = None
+    batch_size: int | None = None
+    input_shapes: Sequence[InputSize] = ()
+    inputs: Inputs | None = None
+    algorithms: Sequence[str] | None = None
+    objective: str | None = None
+    max_latency: float | None = None
+    meter: meters.MeterLike = "auto"
+    rails: str | Sequence[str] | None = None
+    static_watts: float | None = None
+    core_watts: float | None = None
+    cpus: CpuList | None = None
+    spaces: Sequence[SpaceLike] = ()
+    weights: StrPath | None = None
+    exhaustive: bool = False
+    seed: int = 0
+    cost_model: StrPath | None = None
+    existing: Plan | StrPath | None = None
+    progress: bool = False
     max_error: float | None = None
     max_drop: float | None = None
     metric: Metric | None = None
@@ -71,6 +76,27 @@ class TuningOptions:
     labels: StrPath | None = None
     truth_by: str | None = None
     images: ImageOptions = field(default_factory=ImageOptions)
+
+
+def listed_sizes(input_shape: InputSize | Sequence[InputSize] | None) -> Sequence[InputSize]:
+    """From the Python argument, which is a shape, a dict of shapes, or a list of either."""
+    if input_shape is None:
+        return []
+    several = isinstance(input_shape, list | tuple) and all(
+        isinstance(size, Sequence | Mapping) for size in input_shape
+    )
+    return input_shape if several else [input_shape]  # type: ignore[return-value, list-item]
+
+
+def listed_algorithms(algorithms: str | Sequence[str] | None) -> Sequence[str] | None:
+    names = algorithms.split(",") if isinstance(algorithms, str) else algorithms
+    if names is not None and not isinstance(names, Collection):
+        raise AutotuneError(f"algorithms must be a list of names, not {algorithms!r}")
+    return names
+
+
+def listed_spaces(space: SpaceLike | Sequence[SpaceLike] | None) -> Sequence[SpaceLike]:
+    return [] if space is None else list(space) if isinstance(space, list | tuple) else [space]  # type: ignore[list-item]
 
 
 class CheckedOptions:
@@ -141,8 +167,28 @@ class CheckedOptions:
     def store(self) -> Iterator[Store]:
         with Store(locations.database(self.request.db)) as store:
             for section in self.workload.sections:
-                store.add_network(self.workload.label, section.layers, self.workload.digest)
+                self._network = store.add_network(self.workload.label, section.layers, self.workload.digest)
             yield store
+
+    def record(self, result: TuningResult, started: float, load: float | None) -> TuningRecord:
+        """Describe a tuning for the database, once that is open. `started` is on the clock of `time.perf_counter`."""
+        plan = result.plan
+        size = plan.sizes[0] if plan.sizes else TunedSize({})
+        return TuningRecord(
+            network=self._network,
+            release=__version__,
+            objective=plan.objective,
+            threads=plan.threads,
+            max_error=plan.precision.max_error if plan.precision else None,
+            budget_s=self.budget if self.budget < math.inf else None,
+            seconds=round(time.perf_counter() - started, 1),
+            load=load,
+            measured=result.measured,
+            failed=result.failed,
+            reused=result.reused,
+            time_ms=rounded(size.time_ms, 4),
+            default_time_ms=rounded(size.default_time_ms, 4),
+        )
 
     def context(self, space: Space, machine: Machine, store: Store, gauge: Gauge | None = None) -> TuningContext:
         return TuningContext(

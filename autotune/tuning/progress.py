@@ -2,10 +2,11 @@
 
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from numbers import Real
 
 from threadpoolctl import threadpool_limits
@@ -13,8 +14,12 @@ from tqdm import tqdm
 
 from autotune.errors import AutotuneError
 
-_BAR = "tuning {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
-_ENDLESS_BAR = "tuning {n:.0f} s{postfix}"
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s{postfix}"
+_ENDLESS_BAR = "{desc} {n:.0f} s{postfix}"
+_SECONDS_A_LINE = 10
+_LINES_AS_TIME_DOUBLES = 10
+
+_Display = Callable[[float, str], None]  # given the seconds so far, and what is going on
 
 
 def checked_budget(budget: object) -> float:
@@ -24,24 +29,49 @@ def checked_budget(budget: object) -> float:
 
 
 @contextmanager
-def running(started: float, budget: float, shows_bar: bool) -> Iterator[Callable[[str], None]]:
+def running(started: float, budget: float, shows_bar: bool, label: str = "tuning") -> Iterator[Callable[[str], None]]:
     """Yield a function to call now and then with what is going on. Ctrl-C is raised from there."""
-    total = budget if budget < math.inf else None
-    layout = _ENDLESS_BAR if total is None else _BAR
+    is_shown = shows_bar and bool(budget)
+    display = _bar if is_shown and sys.stderr.isatty() else _lines
     with (
         threadpool_limits(1),  # the idle threads of NumPy's BLAS would spin beside a timing
-        tqdm(total=total, bar_format=layout, disable=not (shows_bar and budget), mininterval=1, miniters=0) as bar,
+        display(label, budget) if is_shown else nullcontext(lambda *_: None) as show,
         _interrupts_deferred() as heed_interrupt,
     ):
 
         def progress(doing: str) -> None:
             heed_interrupt()
-            bar.set_postfix_str(doing, refresh=False)
-            bar.update(min(time.perf_counter() - started, budget) - bar.n)
+            show(min(time.perf_counter() - started, budget), doing)
 
         yield progress
-        progress("done")
-        bar.total = total and bar.n
+
+
+@contextmanager
+def _bar(label: str, budget: float) -> Iterator[_Display]:
+    total = budget if budget < math.inf else None
+    layout = _BAR if total else _ENDLESS_BAR
+    with tqdm(desc=label, total=total, bar_format=layout, mininterval=1, miniters=0, leave=False) as bar:
+
+        def show(seconds: float, doing: str) -> None:
+            bar.set_postfix_str(doing, refresh=False)
+            bar.update(seconds - bar.n)
+
+        yield show
+
+
+@contextmanager
+def _lines(label: str, budget: float) -> Iterator[_Display]:
+    """For a log, which a bar would litter: a whole line now and then."""
+    due = 0.0
+
+    def show(seconds: float, doing: str) -> None:
+        nonlocal due
+        if seconds >= due:
+            due = seconds + max(_SECONDS_A_LINE, seconds / _LINES_AS_TIME_DOUBLES)
+            limit = f" of {budget:.0f}" if budget < math.inf else ""
+            print(f"{label}, {seconds:.0f}{limit} s: {doing}", file=sys.stderr, flush=True)
+
+    yield show
 
 
 @contextmanager

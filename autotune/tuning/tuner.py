@@ -27,7 +27,7 @@ from autotune.tuning.measure.layer_runner import LayerRunner
 from autotune.tuning.measure.load_monitor import BusyError
 from autotune.tuning.measure.network_programs import CandidateError
 from autotune.tuning.measure.network_runner import NetworkRunner
-from autotune.tuning.measure.probing import quiet_peak_rates
+from autotune.tuning.measure.probing import is_quiet, quiet_peak_rates
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.result import Decision, TuningResult, numpy_shares, plan_of
 from autotune.tuning.search.task import Task
@@ -83,11 +83,14 @@ class Tuner:
             self._measure_peak_rates(thread_pool, cache)
             scheduler = self._load_tasks()
             start = time.perf_counter()
-            networks = self._time_defaults(scheduler, compile_pool, thread_pool)
+            has_the_cores = functools.partial(is_quiet, self._machine, thread_pool, cache)
+            with compile_pool.giving_up(budget.busy_setup_deadline(deadline), has_the_cores):
+                networks = self._time_defaults(scheduler, compile_pool, thread_pool)
             deadlines = self._divide_budget(scheduler, networks, start, deadline)
             ended_early = self._search_layers(scheduler, layer_runner, deadlines.search, exhaustive)
             selection = _selection(scheduler)
-            decisions = self._compare_networks(scheduler, selection, networks, deadlines)
+            with compile_pool.giving_up(deadline, has_the_cores):
+                decisions = self._compare_networks(scheduler, selection, networks, deadlines)
             self._read_chosen_layers(scheduler, layer_runner, decisions, deadline)
         if not _warn_of_unmeasured(scheduler, exhaustive, ended_early) and self._context.energy.can_read:
             _warn_of_unread(scheduler.context, selection)
@@ -199,7 +202,9 @@ class Tuner:
         compared = {}
         for done, (index, network) in enumerate(networks.items()):
             deadline = deadlines.next_comparison(len(networks) - done)
-            compared[index] = self._compare_network(scheduler, selection, index, network, deadline)
+            decision = compared[index] = self._compare_network(scheduler, selection, index, network, deadline)
+            if decision:
+                network.runner.keep_code(decision.assignment)
             network.runner.keep([])
         indices = range(len(self._sections))
         return [compared.get(index) or self._decide_by_layers(index, selection) for index in indices]

@@ -178,3 +178,30 @@ SELECT
     untuned_shapes, is_disturbed
 FROM _sweep
 JOIN _machine ON _machine.id = machine_id;
+
+CREATE TABLE _tuning (
+    id INTEGER PRIMARY KEY,
+    uid TEXT NOT NULL UNIQUE,
+    measured_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now')),
+    machine_id INTEGER NOT NULL REFERENCES _machine,
+    network TEXT NOT NULL,
+    "release" TEXT NOT NULL,
+    objective TEXT NOT NULL,
+    threads INTEGER NOT NULL,
+    max_error REAL,
+    budget_s REAL,
+    seconds REAL NOT NULL,
+    load REAL,
+    measured INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    reused INTEGER NOT NULL,
+    time_ms REAL,
+    default_time_ms REAL
+);
+
+CREATE VIEW tunings AS
+SELECT
+    measured_at AS ended_at, network, fingerprint AS machine, cpu, "release", objective, threads, max_error,
+    budget_s, seconds, load, measured, failed, reused, time_ms, default_time_ms
+FROM _tuning
+JOIN _machine ON _machine.id = machine_id;

@@ -45,16 +45,17 @@ def command(*arguments):
 def test_the_table_and_a_second_run():
     status, out, err = command("m.onnx", *QUICK)
     assert status == 0
-    assert "tuning 100%" in err
-    header, _, *rows, _, network, summary = out.splitlines()
+    assert err.startswith("tuning, ")
+    header, _, *rows, _, network, summary, next_step = out.splitlines()
     assert header.split() == COLUMNS.split(",")
     assert [row.split()[0] for row in rows] == [layer.name for layer in Plan.load("m.plan.json").layers]
     assert all("estimated" in line for line in (*rows, network))
     assert "untuned default" in network
     assert summary == "Measured 3 candidates, and reused 0. Nothing was left to gain. The plan is in m.plan.json"
+    assert next_step == "Next: autotune bench m.onnx --plan m.plan.json"
     before, again = Path("m.plan.json").read_text(), command("m.onnx", *QUICK)[1]
     assert "Measured 0 candidates, and reused 3." in again
-    assert "than the existing plan's, so that stays" in again
+    assert "Nothing was gained: no layer has a clearly better choice than the existing plan's" in again
     assert Path("m.plan.json").read_text() == before
 
 

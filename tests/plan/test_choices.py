@@ -7,13 +7,8 @@ import pytest
 from handmade import Net
 
 import autotune
-from autotune.core.conv_shape import ConvShape
-from autotune.core.problem import Config, SizedProblem
-from autotune.costmodel.space import Space
-from autotune.jit.target import host_target
 from autotune.session.loaded_model import LoadedModel
 from autotune.session.model_code import ModelCode
-from autotune.tuning.search.tpe import Proposals
 
 
 @pytest.mark.parametrize("fused_size", [0, 1])
@@ -33,22 +28,3 @@ def test_each_tuned_size_gets_its_own_choices(strided_layer, fused_size):
         with warnings.catch_warnings(action="error"):
             assignment = ModelCode(loaded_model).first_executable({"x0": shape}).assignment
         assert list(assignment) == ([(0, 1, 2)] if size == fused_size else [(0,), (1,), (2,)])
-
-
-@pytest.mark.filterwarnings("error")
-def test_proposals_follow_the_seed_and_the_costs_and_say_nothing(capfd):
-    problem, space = SizedProblem((ConvShape.parse("1x64x56x56->64 k3x3 p1"),)), Space.load(host_target(), 2)
-
-    def proposed(seed):
-        proposals, configs = Proposals(problem, space, ["direct", "gemm", "winograd"], seed), []
-        proposals.tell(Config("im2col", (), 1), 0)
-        proposals.tell(Config.of("gemm", {"mc": 7, "unroll": 4}, 64), 1)
-        for _ in range(40):
-            configs.append(config := proposals.ask())
-            proposals.tell(config, float(config.algorithm != "winograd"))
-        return configs
-
-    configs = proposed(2**32 - 1)
-    assert configs == proposed(2**32 - 1) != proposed(0)
-    assert sum(config.algorithm == "winograd" for config in configs[10:]) > 15
-    assert capfd.readouterr() == ("", "")

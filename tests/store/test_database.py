@@ -227,7 +227,8 @@ def test_the_docs_list_every_column_and_their_examples_run(db, monkeypatch):
     for sql in re.findall(r"```sql\n(.*?)```", docs, re.S):
         assert db.sql(sql)
     for view in db.sql("SELECT name FROM sqlite_master WHERE type = 'view'"):
-        assert [name for name in db.sql(f"SELECT * FROM {view['name']}")[0] if f"`{name}`" not in docs] == []
+        columns = db.sql(f"PRAGMA table_info({view['name']})")
+        assert [column["name"] for column in columns if f"`{column['name']}`" not in docs] == []
     monkeypatch.setenv("AUTOTUNE_HOME", str(db.path.parent))
     shutil.copy(db.path, Database().path)
     exec(re.search(r"```python\n(.*?)```", docs, re.S)[1], names := {})

@@ -52,7 +52,8 @@ def new(tmp_path):
 
 
 def counts(rows, column):
-    return [row[column] for row in rows]
+    """Of the kinds that these databases have. Tunings are tested where they are made."""
+    return [row[column] for row in rows if row["kind"] != "tunings"]
 
 
 def dump(db):
@@ -210,7 +211,7 @@ def test_bad_rows_are_skipped_and_reported(new, tmp_path, change, skipped):
     with pytest.warns(AutotuneWarning, match=r"source\.db.*skipped"):
         rows = new.merge(source)
     assert counts(rows, "skipped") == skipped
-    assert [row["added"] + row["skipped"] for row in rows] == [2, 8, 2, 2]
+    assert [row["added"] + row["skipped"] for row in rows] == [2, 8, 2, 2, 0]
     check_winners(new)
 
 

@@ -84,14 +84,14 @@ def test_each_layer_takes_what_did_best_in_any_assignment():
     outcome = compare([assignment(100, 60), assignment(120, 50)], assignment(130, 65))
     assert outcome.winner.assignment == assignment(100, 50)
     assert outcome.over_default.low < 0.3 < outcome.over_default.high < 0.33
-    assert verdict_line(outcome.verdict, "time").endswith("which wins")
+    assert verdict_line(outcome.verdict, "time").startswith("The gain is sure: this plan changes the time by -2")
 
 
 def test_a_tie_keeps_the_default():
     outcome = compare([assignment(999, 500)], assignment(1000, 500))
     assert outcome.winner.assignment == assignment(1000, 500)
     assert outcome.verdict.margin.low < 0 < outcome.verdict.margin.high
-    assert verdict_line(outcome.verdict, "time").endswith("a tie, so the default stays")
+    assert verdict_line(outcome.verdict, "time").startswith("The default stays, as no gain is sure")
 
 
 def test_an_existing_plan_changes_only_where_it_is_clearly_beaten():
@@ -176,7 +176,7 @@ def test_the_interval_holds_the_true_margin_19_times_in_20():
 
 @pytest.mark.parametrize(
     ("ratios", "wins"),
-    [([1.02] * 30, True), ([1.002] * 30, False), ([1.02] * 3, False), ([1.2] * 3, True), ([0.9, 1.2] * 15, False)],
+    [([1.02] * 30, True), ([1.002] * 30, False), ([1.31] * 5, False), ([1.2] * 6, True), ([0.9, 1.2] * 15, False)],
 )
 def test_a_win_is_clear_of_the_noise(ratios, wins):
     margin = Margin.of(np.log(ratios), np.zeros(len(ratios)))

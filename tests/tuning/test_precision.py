@@ -22,7 +22,7 @@ from autotune.errors import AutotuneError
 from autotune.tuning.measure.paired import Margin
 from autotune.tuning.precision import tuner
 from autotune.tuning.precision.choices import TypeGroup, TypeSearch
-from autotune.tuning.precision.scoring import Reference
+from autotune.tuning.precision.scoring import Float32Outputs
 
 SHAPE = 1, 8, 12, 12
 SAMPLES = [image(*SHAPE, seed=seed) for seed in range(24)]
@@ -285,7 +285,7 @@ def test_intervals_cover_the_true_error_and_drop():
         def score(found, place, outputs=outputs, slips=slips):
             return 100 * ((found[0] == outputs[place]["y"]).all() or not slips[place])
 
-        accuracy = Reference(outputs, range(40), score).accuracy(noisy)
+        accuracy = Float32Outputs(outputs, range(40), score).accuracy(noisy)
         covered += [accuracy.worst.low <= 0.1 <= accuracy.worst.high, accuracy.drop.low <= 3 <= accuracy.drop.high]
     assert (covered >= 180).all()
 

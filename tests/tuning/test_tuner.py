@@ -305,7 +305,7 @@ def test_a_default_that_is_known_to_be_wrong_is_not_fallen_back_on(tune, tmp_pat
         ({"algorithms": []}, "no algorithm is given"),
         ({"algorithms": 4}, "list of names"),
         ({"space": 4}, "search space must be given as a path"),
-        ({"space": {"direct": {"block": [4]}}}, "search space must be given as a path"),
+        ({"space": {"direct": [4]}}, "the search space has 'direct' at the top level"),
         ({"db": 4}, "database must be given as a path"),
         ({"input_shape": "1,16,12,12"}, "whole numbers"),
         ({"input_shape": 12}, "whole numbers"),

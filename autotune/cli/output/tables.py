@@ -10,6 +10,7 @@ from numbers import Integral, Real
 
 from tabulate import tabulate
 
+from autotune.cli import terminal
 from autotune.core.rows import Row, as_dicts
 from autotune.errors import AutotuneError, printable
 
@@ -22,7 +23,7 @@ _UNSAFE_IN_CSV = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 def render(columns: Sequence[str], rows: Iterable[Sequence[object]], format: str) -> str:
     """The text to print, with no final line end. None is an empty cell, and a blob shows in hexadecimal."""
-    writers = {"table": _table, "csv": _csv, "json": _json}
+    writers = {"table": _table_that_fits, "csv": _csv, "json": _json}
     if format not in writers:
         raise AutotuneError(f"format {format!r} is unknown: choose from {', '.join(writers)}")
     return writers[format](columns, [[_plain(value) for value in row] for row in rows])
@@ -39,6 +40,19 @@ def _plain(value: object) -> _TableCell:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _table_that_fits(columns: Sequence[str], rows: list[list[_TableCell]]) -> str:
+    width = terminal.table_width()
+    if width is None or not rows:
+        return _table(columns, rows)
+    texts = zip(*([_table_cell(value) for value in row] for row in rows), strict=True)
+    fit = terminal.fitted(list(map(printable, columns)), list(texts), width)
+    kept = [
+        [fit.shortened(_table_cell(row[place])) if isinstance(row[place], str) else row[place] for place in fit.places]
+        for row in rows
+    ]
+    return "\n".join([_table([columns[place] for place in fit.places], kept), *fit.notes])
 
 
 def _table(columns: Sequence[str], rows: list[list[_TableCell]]) -> str:

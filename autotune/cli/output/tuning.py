@@ -1,5 +1,6 @@
 """What `tune-network` prints at the end."""
 
+import shlex
 from collections.abc import Iterator
 
 from autotune.cli.output.plan import machine_line, network_line, precision_lines
@@ -7,7 +8,7 @@ from autotune.tuning.result import TuningResult
 from autotune.tuning.select.end_to_end import Verdict
 
 
-def summary(outcome: TuningResult, path: str, names_machine: bool = False) -> Iterator[str]:
+def summary(outcome: TuningResult, path: str, model: str, names_machine: bool = False) -> Iterator[str]:
     if names_machine:
         yield machine_line(outcome.plan.machine)
     for size, verdict in zip(outcome.plan.sizes, outcome.verdicts, strict=True):
@@ -20,21 +21,25 @@ def summary(outcome: TuningResult, path: str, names_machine: bool = False) -> It
     failed = f", of which {outcome.failed} failed" if outcome.failed else ""
     early = " Nothing was left to gain." if outcome.ended_early else ""
     yield f"Measured {outcome.measured} candidates{failed}, and reused {outcome.reused}.{early} The plan is in {path}"
+    yield f"Next: {shlex.join(_next_command(outcome, path, model))}"
+
+
+def _next_command(outcome: TuningResult, path: str, model: str) -> list[str]:
+    if outcome.plan.sizes:
+        return ["autotune", "bench", model, "--plan", path]
+    return ["autotune", "report", path]  # a list of shapes has no network to run
 
 
 def verdict_line(verdict: Verdict, objective: str) -> str:
     baseline = verdict.baseline
     margin = verdict.margin
     if margin is None:
-        return f"No layer has a clearly better choice than the {baseline}'s, so that stays"
-    if margin.is_win:
-        ending = "which wins"
-    elif margin.is_loss:
-        ending = f"so the {baseline} stays"
-    else:
-        ending = f"a tie, so the {baseline} stays"
+        return f"Nothing was gained: no layer has a clearly better choice than the {baseline}'s"
+    gain = margin.reversed()
     span = "95% interval" if margin.has_interval else "range"
-    return (
-        f"The {baseline} takes {margin.median:+.1%} {objective} ({span} {margin.low:+.1%} to {margin.high:+.1%}, "
-        f"{margin.rounds} rounds) against the search's best, {ending}"
-    )
+    doubt = f"{span} {gain.low:+.1%} to {gain.high:+.1%}, from {margin.rounds} rounds"
+    change = f"changes the {objective} by {gain.median:+.1%} against the {baseline} ({doubt})"
+    if margin.is_win:
+        return f"The gain is sure: this plan {change}"
+    reason = "it is better" if margin.is_loss else "no gain is sure" if margin.has_interval else "rounds were too few"
+    return f"The {baseline} stays, as {reason}: the search's best {change}"

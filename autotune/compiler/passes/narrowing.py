@@ -12,7 +12,7 @@ import numpy as np
 
 from autotune.compiler.encodings import Encoding, narrow_weights, rescale_epilogue
 from autotune.compiler.integer_layers import settle_sums
-from autotune.compiler.passes.storage import Storage, channels_of
+from autotune.compiler.passes.storage import NarrowTensors, channels_of
 from autotune.core.arrays import Floats
 from autotune.core.dtypes import FLOAT32, INT8, DType
 from autotune.core.precision import Narrowing, Narrowings
@@ -47,7 +47,7 @@ class _Rewriter:
     def __init__(self, ops: Sequence[Op], layers: Mapping[Conv, Narrowing]) -> None:
         self._ops = ops
         self._layers = layers
-        self._storage = Storage(ops, layers)
+        self._storage = NarrowTensors(ops, layers)
         self._converted: dict[tuple[Ref, DType], Ref] = {}
 
     def rewritten(self) -> list[Op]:

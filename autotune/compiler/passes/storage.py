@@ -57,7 +57,7 @@ def _has_every_pixel(ref: Ref, channels: Channels) -> bool:
     return are_known_equal(ref.size * ref.tensor.shape[_CHANNELS], ref.tensor.size * count)
 
 
-class Storage:
+class NarrowTensors:
     """`encodings` has each narrow tensor's. `layers` are those that will multiply integers."""
 
     def __init__(self, ops: Sequence[Op], layers: Mapping[Conv, Narrowing]) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from autotune.store import networks, rows, tables
+from autotune.store import networks, rows, schema, tables
 from autotune.store.connection import explaining_errors
 
 ColumnValues = Collection[int | str]
@@ -59,11 +59,17 @@ def copy(source: sqlite3.Connection, name: str, target: sqlite3.Connection, only
         problem = problems.get(row["problem_id"])
         columns = rows.checked_trial(row, problem) if problem else None
         add("trials", columns, machine_id=machines.get(row["machine_id"]), problem_id=ids.get(row["problem_id"]))
-    for row in each("sweeps", "_sweep", "machine_id", "network", "algorithm", "threads"):
-        columns = rows.checked_sweep(row)
+
+    def add_of_network(kind: str, row: sqlite3.Row, columns: rows.Columns | None) -> None:
         if columns:
             columns["network"] = our_names.get(row["network"], row["network"])
-        add("sweeps", columns, machine_id=machines.get(row["machine_id"]))
+        add(kind, columns, machine_id=machines.get(row["machine_id"]))
+
+    for row in each("sweeps", "_sweep", "machine_id", "network", "algorithm", "threads"):
+        add_of_network("sweeps", row, rows.checked_sweep(row))
+    if "_tuning" in schema.stored_columns(source) and "algorithm" not in only:
+        for row in each("tunings", "_tuning", "machine_id", "network", "threads"):
+            add_of_network("tunings", row, rows.checked_tuning(row))
     return tally
 
 

@@ -11,7 +11,7 @@ from numbers import Real
 from autotune.core.trial import DISTURBED
 from autotune.errors import AutotuneError, warn
 from autotune.files.access import StrPath
-from autotune.store import derived, hindsight, networks, tables
+from autotune.store import derived, hindsight, networks, schema, tables
 from autotune.store.queries import selection
 from autotune.store.queries.snapshot import stored_tables
 from autotune.store.reader import QueryResult
@@ -23,6 +23,7 @@ _MOST_DAYS = 365_000  # dates compare as text, so their years need four digits
 _REMOVALS = {
     "trials": "DELETE FROM _trial WHERE id = ? AND uid = ?",
     "sweeps": "DELETE FROM _sweep WHERE id = ? AND uid = ?",
+    "tunings": "DELETE FROM _tuning WHERE id = ? AND uid = ?",
     "layers": "DELETE FROM _layer WHERE network = ? AND position = ? AND name = ? AND problem_id = ?",
     "machines": f"DELETE FROM _machine WHERE fingerprint = ? AND {tables.IDLE_MACHINE}",
 }
@@ -95,10 +96,13 @@ def _doomed(connection: sqlite3.Connection, criteria: Criteria) -> dict[str, _Ke
             doomed["trials"] += [(each.id, each.uid) for each in found]
     if criteria.outdated or criteria.failures or criteria.keep_best:
         return doomed
-    for row in connection.execute("SELECT id, uid, machine_id, network, measured_at FROM _sweep"):
-        is_chosen = (machines is None or row["machine_id"] in machines) and network in (None, row["network"])
-        if is_chosen and (cutoff is None or str(row["measured_at"]) < cutoff):
-            doomed["sweeps"].append(row[:2])
+    for kind in "sweeps", "tunings":
+        table = tables.KINDS[kind]
+        query = f"SELECT id, uid, machine_id, network, measured_at FROM {table}"
+        for row in connection.execute(query) if table in schema.stored_columns(connection) else ():
+            is_chosen = (machines is None or row["machine_id"] in machines) and network in (None, row["network"])
+            if is_chosen and (cutoff is None or str(row["measured_at"]) < cutoff):
+                doomed[kind].append(row[:2])
     if cutoff is None and machines is None:
         layers = "SELECT network, position, name, problem_id FROM _layer WHERE network = ?"
         doomed["layers"] += connection.execute(layers, [network])

@@ -30,7 +30,11 @@ _LINKS = {
     """,
 }
 # The columns whose values differ between the two files. `merge` defines `our_name`.
-_TRANSLATED = {"machine_id": "_machine.id", "problem_id": "_problem.id", "network": "our_name(incoming.network)"}
+_TRANSLATED = {
+    "machine_id": "_machine.id",
+    "problem_id": "_problem.id",
+    "network": "coalesce(our_name(incoming.network), incoming.network)",
+}
 
 
 def export(
@@ -86,7 +90,7 @@ def merge(path: StrPath, sources: Sequence[StrPath]) -> QueryResult:
             our_names = {network.name: networks.add(target, network) for network in incoming}
             added["_layer"] = tables.counts(target)["layers"] - layers_before
             target.create_function("our_name", 1, our_names.get)
-            added["_sweep"] = _absorb(target, "_sweep")
+            added |= {table: _absorb(target, table) for table in ("_sweep", "_tuning")}
             for machine, best in limits.items():
                 tables.raise_limits(target, machine, best)
     counts = [(kind, added[table], skipped[kind]) for kind, table in tables.KINDS.items()]

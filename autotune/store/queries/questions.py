@@ -4,6 +4,8 @@ import json
 import sqlite3
 from collections.abc import Iterable
 
+from autotune.core.problem import TIE
+from autotune.errors import AutotuneError
 from autotune.files.access import StrPath
 from autotune.files.locations import shipped
 from autotune.files.text import read_text
@@ -46,14 +48,18 @@ def winners(
     algorithm: str | None,
     layer: str | None,
     outcome: str | Iterable[str] | None,
+    by: str = "time",
 ) -> QueryResult:
+    if by not in ("time", "energy"):
+        raise AutotuneError(f"winners are ranked by time or by energy, not by {by!r}")
     outcomes = [outcome] if isinstance(outcome, str) or not isinstance(outcome, Iterable) else outcome
     with current_views(path) as connection:
         network = selection.network(connection, network)
         return _ask(
             connection,
-            "winners",
+            "winners" if by == "time" else "winners_by_energy",
             machine,
+            tie=TIE,
             network=network,
             threads=selection.threads(threads),
             algorithm=selection.algorithm(algorithm),

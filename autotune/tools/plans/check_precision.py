@@ -11,7 +11,7 @@ from autotune.plan.precision import Accuracy
 from autotune.session.loaded_model import LoadedModel
 from autotune.session.session import Session
 from autotune.tools.plans.check import read_for
-from autotune.tuning.precision.scoring import Outputs, Reference
+from autotune.tuning.precision.scoring import Float32Outputs, NamedOutputs
 
 
 def check_precision(
@@ -36,10 +36,10 @@ def check_precision(
         )
     feeds = dataset.samples.feeds
     plain = LoadedModel(replace(loaded_model.model, narrowings={}), None, loaded_model.threads, None, loaded_model.cpus)
-    return Reference(_outputs(plain, feeds), range(len(feeds))).accuracy(_outputs(loaded_model, feeds)), bound
+    return Float32Outputs(_outputs(plain, feeds), range(len(feeds))).accuracy(_outputs(loaded_model, feeds)), bound
 
 
-def _outputs(loaded_model: LoadedModel, feeds: Sequence[Feed]) -> Iterator[Outputs]:
+def _outputs(loaded_model: LoadedModel, feeds: Sequence[Feed]) -> Iterator[NamedOutputs]:
     names = [port.name for port in loaded_model.model.outputs]
     with Session._of(loaded_model) as session:
         for feed in feeds:

@@ -40,7 +40,7 @@ def run_on_cluster(
     if request.max_error is not None or request.max_drop is not None:
         raise AutotuneError("an error bound does not go with --cluster, whose workers lack the model: tune on each")
     checked = CheckedOptions(request)
-    meter = request.meter if checked.budget else "none"
+    meter = str(request.meter) if checked.budget else "none"
     rails = checked.rails if checked.budget else []
     with closing(Cluster(address, meter, rails)) as cluster:
         workers = cluster.first_workers(budget.worker_wait_seconds(checked.budget))
@@ -68,7 +68,10 @@ def run_on_cluster(
                 kinds.append(MachineWork(machine, shards, functools.partial(_job, checked, context, store)))
             Dispatch(cluster, kinds, store, deadline).run(progress)
             _check_workers(kinds)
-            return [_concluded(tuners[kind.machine], kind, request.exhaustive) for kind in kinds]
+            outcomes = [_concluded(tuners[kind.machine], kind, request.exhaustive) for kind in kinds]
+            for outcome in outcomes:
+                store.add_tuning(outcome.plan.machine, checked.record(outcome, started, load=None))
+            return outcomes
 
 
 def _check_workers(kinds: Sequence[MachineWork]) -> None:
@@ -101,7 +104,7 @@ def _job(
         limits=limits,
         earlier=[*others, *(trial for _, trial in store.trials(machine, problems))],
         cold_floats=checked.workload.cold_floats,
-        meter=checked.request.meter,
+        meter=str(checked.request.meter),
         rails=checked.rails,
         claims=worker.claims,
         seconds=seconds,

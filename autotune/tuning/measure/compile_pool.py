@@ -4,8 +4,11 @@ Each of joblib's workers is a thread that compiles in a forked child. Its pool o
 application's own, cannot start from a daemon, would outlive a `kill -9`, and is no pool at all for one job.
 """
 
+import math
 import mmap
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import joblib
 
@@ -18,6 +21,7 @@ from autotune.tuning.context import BUSY_ADVICE
 from autotune.tuning.measure.load_monitor import BusyError
 
 _MOST_WORKERS = 8
+_ROUTINES_BETWEEN_LOOKS = 12  # at the clock, for each worker
 _PATIENCE_S = 60  # for one routine, which usually takes a twentieth of a second
 
 
@@ -28,11 +32,26 @@ class CompilePool:
         self.cache = cache
         self._count = min(cores, _MOST_WORKERS)
         self._failures: dict[str, str] = {}
+        self._deadline = math.inf
+        self._is_quiet: Callable[[], bool] = lambda: True
+
+    @contextmanager
+    def giving_up(self, deadline: float, is_quiet: Callable[[], bool]) -> Iterator[None]:
+        """Within this, compiling raises BusyError once it is past the deadline on a busy machine."""
+        self._deadline, self._is_quiet = deadline, is_quiet
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
 
     def compile(self, kernels: Iterable[Routine]) -> None:
         """Compile what the cache lacks. A crash counts against a routine only if it happens again alone."""
         routines = with_callees(kernels).values()
         while missing := [r for r in routines if r.symbol not in self._failures and not self.cache.has(r.symbol)]:
+            if self._deadline < math.inf:
+                missing = missing[: _ROUTINES_BETWEEN_LOOKS * self._count]
+                if time.perf_counter() > self._deadline and not self._is_quiet():
+                    raise BusyError(f"the machine is too busy to compile the network within the budget: {BUSY_ADVICE}")
             for suspect, _ in self._share(missing):
                 for _, death in self._share([suspect]):
                     if death.status == DISTURBED:

@@ -60,6 +60,7 @@ class NetworkProgram:
     run: Callable[[], object]
     # It adds each part's time in a mean call to the array, and returns each part's time in the whole run.
     run_timed: Callable[[Array], Array]
+    executables: Sequence[Executable] = ()
 
 
 class ProgramBuilder:
@@ -93,7 +94,7 @@ class ProgramBuilder:
             run(times_ms)
             return times_ms
 
-        return NetworkProgram(assignment, program.parts, program.threads, 1, run, run_timed)
+        return NetworkProgram(assignment, program.parts, program.threads, 1, run, run_timed, [executable])
 
     def _regions(self, assignment: Assignment) -> NetworkProgram:
         """Each region takes its choices from a plan, by the rules that a Session has."""
@@ -122,7 +123,8 @@ class ProgramBuilder:
             return np.asarray(by_feed.sum(axis=0))
 
         threads = max(program.threads for program in workspace.programs.values())
-        return NetworkProgram(assignment, stopwatch.parts, threads, len(network.feeds), run, run_timed)
+        executables = [variant.executable for variant in workspace.programs]
+        return NetworkProgram(assignment, stopwatch.parts, threads, len(network.feeds), run, run_timed, executables)
 
     def _executable(self, graph: Graph, assignment: Assignment, borrows: bool = True) -> Executable:
         context = self._context

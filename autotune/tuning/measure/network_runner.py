@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from autotune.core.problem import Assignment
 from autotune.core.trial import Reading
 from autotune.graph.sample_inputs import made_up_feed
+from autotune.jit.compiler import with_callees
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.tuning.context import TuningContext
 from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.load_monitor import TRIES_A_ROUND, LoadMonitor
 from autotune.tuning.measure.network_programs import NetworkProgram, ProgramBuilder
+from autotune.tuning.measure.paired import FEWEST_ROUNDS
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.network import TracedNetwork
 
-_FEWEST_ROUNDS = 3
+_FEWEST_ROUNDS_ALONE = 3
 _MOST_ROUNDS = 100
 _MOST_READINGS = 15
 _GRACE_SECONDS = 2  # that a first reading may overrun a deadline by
@@ -32,6 +34,7 @@ class NetworkRunner:
         self, network: TracedNetwork, context: TuningContext, workers: CompilePool, thread_pool: ThreadPool
     ) -> None:
         self.thread_counts = context.space.thread_counts
+        self._cache = workers.cache
         self._energy = context.energy
         self._saves_energy = context.saves_energy
         self._programs: list[NetworkProgram] = []
@@ -46,6 +49,13 @@ class NetworkRunner:
                 return program
         self._programs.append(self._builder.build(assignment))
         return self._programs[-1]
+
+    def keep_code(self, assignment: Assignment) -> None:
+        """Write the code of an assignment that is built to the code cache, so that a Session need not compile it."""
+        programs = (program for program in self._programs if program.assignment == assignment)
+        steps = (step for program in programs for each in program.executables for step in each.steps)
+        for symbol in with_callees(step.kernel for step in steps):
+            self._cache.keep(symbol)
 
     def keep(self, assignments: Sequence[Assignment]) -> None:
         """Free all the other programs."""
@@ -70,6 +80,7 @@ class NetworkRunner:
 
         If too few are left, the timings have every round and are marked.
         """
+        fewest = FEWEST_ROUNDS if len(programs) > 1 else _FEWEST_ROUNDS_ALONE
         rounds: list[list[NDArray[np.float64]]] = []
         quiet: list[list[NDArray[np.float64]]] = []
         start, warm = time.perf_counter(), len(programs) > 1  # since a fork, each page faults at its first write
@@ -85,11 +96,11 @@ class NetworkRunner:
             warm = len(programs) > 1 and times[0].sum() < 1e3 * _QUICK_SECONDS
             tick()
             # A few more tries are worth their time only if the machine has been quiet for some.
-            most_tries = _FEWEST_ROUNDS * (TRIES_A_ROUND if quiet else 1)
-            now, may_end = time.perf_counter(), len(quiet) >= _FEWEST_ROUNDS or len(rounds) >= most_tries
+            most_tries = fewest * TRIES_A_ROUND if quiet else _FEWEST_ROUNDS_ALONE
+            now, may_end = time.perf_counter(), len(quiet) >= fewest or len(rounds) >= most_tries
             if may_end and now + (now - start) / len(rounds) > deadline:
                 break
-        is_disturbed = len(quiet) < max(_FEWEST_ROUNDS, len(rounds) // TRIES_A_ROUND)
+        is_disturbed = len(quiet) < max(fewest, len(rounds) // TRIES_A_ROUND)
         kept = zip(programs, *(rounds if is_disturbed else quiet), strict=True)
         return [replace(self._timing(each, np.array(times)), is_disturbed=is_disturbed) for each, *times in kept]
 

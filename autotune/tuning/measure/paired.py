@@ -9,8 +9,7 @@ from autotune.costmodel.analytic import Column
 
 # Two builds of one assignment differ by about this much, from where their memory lies, however long they are timed.
 _SMALLEST_GAIN = 0.005
-_FEWEST_ROUNDS = 6  # fewer cannot give an interval of 95%
-_SMALLEST_GAIN_IN_FEW_ROUNDS = 0.05
+FEWEST_ROUNDS = 6  # fewer cannot give an interval of 95%
 _TAIL = 0.025  # on each side of the interval
 
 
@@ -34,13 +33,12 @@ class Margin(NamedTuple):
     @property
     def has_interval(self) -> bool:
         """Whether there were enough rounds. Otherwise `low` and `high` are just the extremes."""
-        return self.rounds >= _FEWEST_ROUNDS
+        return self.rounds >= FEWEST_ROUNDS
 
     @property
     def is_win(self) -> bool:
-        """Whether the rival clearly costs more. A few rounds that all agree count only if the gain is large."""
-        smallest = _SMALLEST_GAIN if self.has_interval else _SMALLEST_GAIN_IN_FEW_ROUNDS
-        return self.low > 0 and self.median > smallest
+        """Whether the rival clearly costs more."""
+        return self.has_interval and self.low > 0 and self.median > _SMALLEST_GAIN
 
     @property
     def is_loss(self) -> bool:

@@ -10,12 +10,17 @@ _PROBE_MS = 30  # several of the scheduler's time slices
 _TRIES = 3
 
 
-def quiet_peak_rates(machine: Machine, thread_pool: ThreadPool, cache: CodeCache) -> PeakRates | None:
-    """Measure the peak rates, unless other work has the cores."""
+def is_quiet(machine: Machine, thread_pool: ThreadPool, cache: CodeCache) -> bool:
+    """Return whether this process can have all the cores just now."""
     probe = peak_rates.repeated(peak_rates.fma_probe(machine.cores), (), _PROBE_MS, cache)
     for _ in range(_TRIES):
         with LoadMonitor(probe.threads) as watch:
             thread_pool.run(probe)
         if not watch.was_disturbed:
-            return peak_rates.measure(machine, thread_pool, cache)
-    return None
+            return True
+    return False
+
+
+def quiet_peak_rates(machine: Machine, thread_pool: ThreadPool, cache: CodeCache) -> PeakRates | None:
+    """Measure the peak rates, unless other work has the cores."""
+    return peak_rates.measure(machine, thread_pool, cache) if is_quiet(machine, thread_pool, cache) else None

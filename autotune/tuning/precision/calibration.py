@@ -3,7 +3,7 @@
 import numpy as np
 
 from autotune.core.arrays import Array, Floats
-from autotune.core.precision import LARGEST_SCALE, LARGEST_WORD, Calibration
+from autotune.core.precision import LARGEST_SCALE, LARGEST_WORD, InputScales
 from autotune.errors import AutotuneError
 from autotune.graph.ops import Conv
 from autotune.graph.values import Constant
@@ -51,7 +51,7 @@ class InputStatistics:
         if count:
             self._kept.append(pixels[self._random.choice(len(pixels), count, replace=False)])
 
-    def calibration(self) -> Calibration:
+    def calibration(self) -> InputScales:
         if not np.isfinite(self._sums + self._peaks).all():
             raise AutotuneError(
                 f"the samples give layer {self._layer.name!r} an input with NaN or infinity, which no integer can "
@@ -63,7 +63,7 @@ class InputStatistics:
         zero_point = 0
         if self._is_signed:
             zero_point = int(np.clip(round(LARGEST_BYTE * low / (low + high)), 1, LARGEST_BYTE))
-        return Calibration(
+        return InputScales(
             zero_point,
             int8_scales=_numbers(np.maximum(ranges * (low + high) / LARGEST_BYTE, 1 / LARGEST_SCALE)),
             int16_scales=_numbers(np.maximum(ranges * _WORD_HEADROOM / LARGEST_WORD, 1 / LARGEST_SCALE)),

@@ -16,7 +16,6 @@ from autotune.core.dtypes import DTYPES, FLOAT32, DType
 from autotune.graph.ops import Conv
 from autotune.graph.values import Tensor
 from autotune.tuning.network import TracedNetwork
-from autotune.tuning.search.tpe import quiet_study
 
 _LEAST_GAIN = 0.02  # of a narrower type over the wider ones. Less may be noise, and is not worth any error
 _TRIALS = 100
@@ -126,3 +125,12 @@ class TypeSearch:
             found.append(self._fitted(tuple(DTYPES[trial.params[key]] for key in spaces), allowance))
             study.tell(trial, self.time_ms(found[-1]))
         return min(found, key=self.time_ms)
+
+
+def quiet_study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it would log each study
+    try:
+        return optuna.create_study(sampler=sampler)
+    finally:
+        optuna.logging.set_verbosity(verbosity)

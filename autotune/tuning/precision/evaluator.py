@@ -7,7 +7,7 @@ import numpy as np
 
 from autotune.compiler.executable import Executable
 from autotune.compiler.passes.narrowing import narrowable
-from autotune.core.precision import Calibration, Narrowings
+from autotune.core.precision import InputScales, Narrowings
 from autotune.graph.ops import Conv, Graph, Map, Op
 from autotune.graph.sample_inputs import Feed
 from autotune.graph.values import Ref
@@ -24,7 +24,7 @@ from autotune.tuning.context import TuningContext
 from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.network import TracedNetwork
 from autotune.tuning.precision.calibration import InputStatistics
-from autotune.tuning.precision.scoring import Outputs
+from autotune.tuning.precision.scoring import NamedOutputs
 
 _KEPT_VALUES = 2**25  # of all the layers' inputs together
 
@@ -44,7 +44,7 @@ class Evaluator:
         context = self._context
         return PlanMatcher(plan, context.most_threads, context.space.target, context.hardware.machine)
 
-    def outputs(self, plan: PlanContents, narrowings: Narrowings, feeds: Sequence[Feed]) -> Iterator[Outputs]:
+    def outputs(self, plan: PlanContents, narrowings: Narrowings, feeds: Sequence[Feed]) -> Iterator[NamedOutputs]:
         """Layers that the plan lacks in their type take their defaults."""
         matcher, model = self.matcher(plan), replace(self._network.model, narrowings=narrowings)
         code = replace(self._network, model=model).code(
@@ -56,7 +56,7 @@ class Evaluator:
             self._last_programs = list(workspace.programs.values())
             yield {port.name: outputs[port.name] for port in model.outputs}
 
-    def calibrations(self, plan: PlanContents, feeds: Sequence[Feed]) -> dict[str, Calibration]:
+    def calibrations(self, plan: PlanContents, feeds: Sequence[Feed]) -> dict[str, InputScales]:
         """For each layer that can be narrowed, and that these feeds reach."""
         layers = narrowable([layer for graph in self._network.graphs for layer in graph.layers])
         # A branch that these feeds never take may have a node of the same name.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.core.dtypes import FLOAT32, DType
-from autotune.core.precision import NARROW_TYPES, Calibration, Narrowing, Narrowings
+from autotune.core.precision import NARROW_TYPES, InputScales, Narrowing, Narrowings
 from autotune.core.rows import rounded
 from autotune.graph.sample_inputs import Feed
 from autotune.plan.precision import Accuracy, TradeOff
@@ -17,7 +17,7 @@ from autotune.tuning import budget
 from autotune.tuning.precision.bounds import Bounds
 from autotune.tuning.precision.choices import Types, TypeSearch
 from autotune.tuning.precision.evaluator import Evaluator
-from autotune.tuning.precision.scoring import Reference
+from autotune.tuning.precision.scoring import Float32Outputs
 
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Judge:
 
     evaluator: Evaluator
     feeds: Sequence[Feed]
-    reference: Reference
+    reference: Float32Outputs
 
     def accuracy(self, plan: PlanContents, narrowings: Narrowings) -> Accuracy:
         return self.reference.accuracy(self.evaluator.outputs(plan, narrowings, self.feeds))
@@ -48,7 +48,7 @@ class Explorer:
 
     search: TypeSearch
     plan: PlanContents
-    calibrations: Mapping[str, Calibration]
+    calibrations: Mapping[str, InputScales]
     pinned: Mapping[str, DType]
     probe: Judge
     test: Judge

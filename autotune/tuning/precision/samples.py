@@ -15,19 +15,19 @@ _FEWEST_FEEDS = 4
 _MOST_CALIBRATING = 128  # feeds. More would tell little, and are of more use in the test
 
 
-class Split(NamedTuple):
+class SampleSplit(NamedTuple):
     """Places among the feeds."""
 
     calibrating: list[int]
     testing: list[int]
 
-    def cut_to(self, feeds: int) -> "Split":
+    def cut_to(self, feeds: int) -> "SampleSplit":
         """With no more than so many of each, unless that is too few."""
         most = max(feeds, FEWEST_SAMPLES // 2)
-        return Split(self.calibrating[:most], self.testing[:most])
+        return SampleSplit(self.calibrating[:most], self.testing[:most])
 
 
-def split(feeds: Sequence[Feed], seed: int) -> Split:
+def split(feeds: Sequence[Feed], seed: int) -> SampleSplit:
     """Divide them at random, since folders are often sorted by class. A feed that repeats a sample is left out."""
     for place, feed in enumerate(feeds, 1):
         for name, values in _floats(feed):
@@ -56,7 +56,7 @@ def split(feeds: Sequence[Feed], seed: int) -> Split:
         )
     shuffled = np.random.default_rng(seed).permutation(distinct).tolist()
     count = min(len(shuffled) // 2, _MOST_CALIBRATING)
-    return Split(shuffled[:count], shuffled[count:])
+    return SampleSplit(shuffled[:count], shuffled[count:])
 
 
 def input_peaks(feeds: Sequence[Feed]) -> dict[str, float]:

@@ -14,16 +14,16 @@ from autotune.errors import AutotuneError
 from autotune.plan.precision import Accuracy, Interval
 from autotune.tuning.precision.bounds import Metric
 
-Outputs = Mapping[str, Any]
+NamedOutputs = Mapping[str, Any]
 
 _WORST = 1e9  # stands for the error of outputs that cannot be compared, as when their shapes differ
 _UPPER_QUANTILE = 0.975
 
 
-class Reference:
+class Float32Outputs:
     """The float32 outputs for the feeds at some `places`, to judge others by."""
 
-    def __init__(self, outputs: Iterable[Outputs], places: Sequence[int], metric: Metric | None = None) -> None:
+    def __init__(self, outputs: Iterable[NamedOutputs], places: Sequence[int], metric: Metric | None = None) -> None:
         self._outputs = list(outputs)
         self._places = places
         self._metric = metric
@@ -43,7 +43,7 @@ class Reference:
             )
         self.mean_score = rounded(float(scored.mean()), 4) if metric else None
 
-    def accuracy(self, outputs: Iterable[Outputs]) -> Accuracy:
+    def accuracy(self, outputs: Iterable[NamedOutputs]) -> Accuracy:
         """Of the outputs for the same feeds."""
         noise: dict[str, list[float]] = {name: [] for name in self._outputs[0]}
         scores = []
@@ -56,7 +56,7 @@ class Reference:
         drop = _drop(self._scores, np.concatenate(scores)) if self._metric else None
         return Accuracy(len(self._places), errors, drop, self.mean_score)
 
-    def _score(self, outputs: Outputs, place: int) -> Array:
+    def _score(self, outputs: NamedOutputs, place: int) -> Array:
         if self._metric is None:
             return np.empty(0)
         score = self._metric(copy.deepcopy(list(outputs.values())), place)

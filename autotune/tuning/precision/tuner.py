@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from autotune.core.dtypes import FLOAT32, DType
-from autotune.core.precision import NARROW_TYPES, Calibration, Narrowing, Narrowings
+from autotune.core.precision import NARROW_TYPES, InputScales, Narrowing, Narrowings
 from autotune.core.rows import rounded
 from autotune.core.trial import ESTIMATED
 from autotune.errors import AutotuneError, warn
@@ -34,8 +34,8 @@ from autotune.tuning.precision.bounds import Bounds, Metric, TopOne
 from autotune.tuning.precision.choices import TypeSearch, type_groups
 from autotune.tuning.precision.evaluator import Evaluator
 from autotune.tuning.precision.explorer import Explorer, Judge
-from autotune.tuning.precision.samples import Split, input_peaks
-from autotune.tuning.precision.scoring import Reference
+from autotune.tuning.precision.samples import SampleSplit, input_peaks
+from autotune.tuning.precision.scoring import Float32Outputs
 from autotune.tuning.result import TuningResult
 from autotune.tuning.tuner import Tuner
 from autotune.tuning.workload import Workload
@@ -49,7 +49,7 @@ _PROBES = 6  # feeds on which each layer's own error is measured. That only rank
 class PrecisionGoal:
     bounds: Bounds
     metric: Metric | None
-    split: Split
+    split: SampleSplit
 
 
 class PrecisionTuner:
@@ -108,7 +108,7 @@ class PrecisionTuner:
     def _tune(self, workload: Workload, existing: PlanContents | None, deadline: float) -> TuningResult:
         return Tuner(workload, self._context, self._store, existing, self._progress).run(deadline, exhaustive=False)
 
-    def _explorer(self, plan: Plan, split: Split, deadline: float) -> Explorer:
+    def _explorer(self, plan: Plan, split: SampleSplit, deadline: float) -> Explorer:
         self._progress("calibrating")
         probe = self._judge(plan, split.calibrating[:_PROBES], None)
         test = self._judge(plan, split.testing, self._goal.metric)
@@ -123,10 +123,10 @@ class PrecisionTuner:
 
     def _judge(self, plan: Plan, places: Sequence[int], metric: Metric | None) -> Judge:
         feeds = [self._feeds[place] for place in places]
-        return Judge(self._evaluator, feeds, Reference(self._evaluator.outputs(plan, {}, feeds), places, metric))
+        return Judge(self._evaluator, feeds, Float32Outputs(self._evaluator.outputs(plan, {}, feeds), places, metric))
 
     def _timed_types(
-        self, plan: Plan, calibrations: Mapping[str, Calibration], pinned: Collection[str], deadline: float
+        self, plan: Plan, calibrations: Mapping[str, InputScales], pinned: Collection[str], deadline: float
     ) -> TypeSearch:
         """Time each layer in each type, inside a network whose layers all have that type."""
         networks: dict[DType, TracedNetwork] = {FLOAT32: self._network}

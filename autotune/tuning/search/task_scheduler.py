@@ -38,6 +38,8 @@ _LEAST_GAIN_A_SECOND = 5e-4
 # What a candidate takes: compiling, then a check and some ten runs. The clock would make no two searches alike.
 _COMPILE_SECONDS = 0.04
 _SECONDS_A_LAYER_MS = 0.012
+_FIRST_BATCH_SLOWNESS = 3  # it has the slow algorithms too, and waits for the float64 result
+_MOST_OVERRUN_SECONDS = 1
 _FUSION_SCALE = 0.06  # the lead, as a logarithm, at which the odds that a chain ends up fused are e to 1
 # Disturbed batches in a row: of any tasks, before the user is told, and of one, before it is left for another run.
 _DISTURBED_TO_WARN = 3
@@ -124,7 +126,7 @@ class TaskScheduler:
     def run(self, timer: Timer, deadline: float, tick: Callable[[], None], stop: Stop) -> bool:
         """Search until `deadline`. Return whether it ended sooner, with nothing left to gain or to measure."""
         whole = _SearchPhase(timer, deadline, tick)
-        self._measure_essentials(whole.until(math.inf))
+        self._measure_essentials(whole)
         timing = whole.until(self._timing_deadline(deadline))
         self._try_every_algorithm(timing)
         is_finished = True
@@ -170,10 +172,20 @@ class TaskScheduler:
 
     def _measure_essentials(self, phase: _SearchPhase) -> None:
         """Check the pins, and time one new task, so that even the shortest run leaves something to build on."""
-        self._measure(phase, [[pin] for pin in self._pins() if not self.tasks[pin.problem].history.has(pin)])
+        endless = phase.until(math.inf)
+        self._measure(endless, [[pin] for pin in self._pins() if not self.tasks[pin.problem].history.has(pin)])
         self.refuse_faulty_pins()
         unmeasured = [task for task in self._heaviest_first if not task.is_measured]
-        self._measure_first_batches(phase, unmeasured[:1], self.context.most_threads)
+        affordable = [task for task in unmeasured if self._has_time_for(task, phase)]
+        chosen = affordable or sorted(unmeasured, key=lambda task: task.problem.flops)
+        self._measure_first_batches(endless, chosen[:1], self.context.most_threads)
+
+    def _has_time_for(self, task: Task, phase: _SearchPhase) -> bool:
+        """Return whether a first batch would end near enough to the deadline. A huge layer's takes many seconds."""
+        seconds = (
+            len(task.algorithms) * _SECONDS_A_LAYER_MS * _FIRST_BATCH_SLOWNESS * self._best_ms.get(task.problem, 0)
+        )
+        return not budget.is_past(phase.deadline + _MOST_OVERRUN_SECONDS - seconds) or seconds < _MOST_OVERRUN_SECONDS
 
     def _timing_deadline(self, deadline: float) -> float:
         energy = self.context.energy
@@ -198,7 +210,7 @@ class TaskScheduler:
             for _ in range(_FIRST_BATCH_TRIES):
                 if phase.is_over:
                     return
-                together = tasks[start : start + _TASKS_A_ROUND]
+                together = [task for task in tasks[start : start + _TASKS_A_ROUND] if self._has_time_for(task, phase)]
                 self._measure(phase, [self._policies[task].first_batch(threads) for task in together])
 
     def _improve(self, phase: _SearchPhase, objective: Objective, stop: Stop) -> bool:
@@ -214,10 +226,11 @@ class TaskScheduler:
                 break
             self._calibrate_if_stale()
             active = [task for task in active if self._disturbed_batches[task.problem] < _MOST_DISTURBED]
-            chosen = self._next_tasks(active, size, objective, takes_any_gain=stop != "early")
+            affordable = [task for task in active if self._has_time_for(task, phase)]
+            chosen = self._next_tasks(affordable, size, objective, takes_any_gain=stop != "early")
             if not chosen:
                 _log.info("the search for %s ends: no batch is worth measuring", objective.name)
-                return True
+                return len(affordable) == len(active)
             batches = {task: self._policies[task].propose(size, objective, is_exhaustive) for task in chosen}
             exhausted = {task for task, batch in batches.items() if not batch}
             active = [task for task in active if task not in exhausted]

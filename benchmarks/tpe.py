@@ -1,4 +1,4 @@
-"""Optuna's TPE over one problem's knobs. It sees only measurements, so it does not share the model's blind spots."""
+"""Optuna's TPE over one problem's knobs. It is the baseline that the tuner's search is replayed against."""
 
 from collections.abc import Sequence
 
@@ -7,15 +7,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 
 from autotune.core.problem import Config, SizedProblem
 from autotune.costmodel.space import KnobValues, Space
-
-
-def quiet_study(sampler: optuna.samplers.BaseSampler) -> optuna.Study:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)  # it would log each study
-    try:
-        return optuna.create_study(sampler=sampler)
-    finally:
-        optuna.logging.set_verbosity(verbosity)
+from autotune.tuning.precision.choices import quiet_study
 
 
 class Proposals:
