@@ -48,10 +48,11 @@ def main(folder):
     (folder / "photos").mkdir(parents=True, exist_ok=True)
     onnx.save(classifier(random), folder / "model.onnx")
     np.save(folder / "samples.npy", random.standard_normal((4, *IMAGE_SHAPE), np.float32))
+    np.save(folder / "calibration.npy", random.standard_normal((64, *IMAGE_SHAPE), np.float32))
     (folder / "labels.txt").write_text("\n".join(CLASSES) + "\n")
     for colour in "orange", "teal":
         Image.new("RGB", (120, 90), colour).save(folder / "photos" / f"{colour}.jpg")
-    print(f"Wrote model.onnx, samples.npy, labels.txt and photos/ in {folder}")
+    print(f"Wrote model.onnx, samples.npy, calibration.npy, labels.txt and photos/ in {folder}")
 
 
 if __name__ == "__main__":
