@@ -69,7 +69,7 @@ class BestOf(ModelCode):
             digest=loaded_model.model.digest,
             algorithms=loaded_model.matcher.algorithms,
             partial=is_partial,
-            precision=old.precision if old and loaded_model.model.narrowings else None,
+            precision=loaded_model.precision,
             unknown=old.unknown if old else {},
         )
 

@@ -20,6 +20,7 @@ from autotune.plan import folder
 from autotune.plan.matching import PlanMatcher
 from autotune.plan.narrowed import in_float32, narrowings_of
 from autotune.plan.plan import Plan, TunedSize, plan_from
+from autotune.plan.precision import Precision
 from autotune.system import native, sysfs
 from autotune.system.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 
@@ -98,6 +99,11 @@ class LoadedModel:
 
     def feeds(self, path: StrPath | None, batch_size: int | None = None, size: InputSize | None = None) -> list[Feed]:
         return self.samples(path, batch_size, size).feeds
+
+    @property
+    def precision(self) -> Precision | None:
+        """The plan's, if any layer runs narrowed."""
+        return self.plan.precision if self.plan and self.model.narrowings else None
 
     @property
     def tuned_sizes(self) -> list[TunedSize]:

@@ -76,8 +76,8 @@ class ModelCode:
         exact_sizes = (size for size in loaded_model.tuned_sizes if not size.ranges)
         self._planned = list(filter(None, (self._usual.signature_of_shapes(size.inputs) for size in exact_sizes)))
         self._tuned = set(self._planned)  # which best-of adds to
-        precision = loaded_model.plan.precision if loaded_model.plan and loaded_model.model.narrowings else None
-        self._unchecked_peaks = dict(precision.input_peaks) if precision else {}
+        peaks = loaded_model.precision.input_peaks if loaded_model.precision else {}
+        self._unchecked_peaks = {name: peak for name, peak in peaks.items() if peak}
 
     def plan(self) -> Plan | None:
         return self.loaded_model.plan

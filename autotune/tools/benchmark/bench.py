@@ -181,7 +181,7 @@ def _narrow_types(loaded_model: LoadedModel) -> str:
 
 def _tolerance(loaded_model: LoadedModel) -> float:
     """With narrowed layers, one feed's largest error may be several times the plan's mean one."""
-    precision = loaded_model.plan.precision if loaded_model.plan and loaded_model.model.narrowings else None
+    precision = loaded_model.precision
     if precision is None:
         return TOLERANCE
     mean_error = precision.max_error or (precision.accuracy.worst.high if precision.accuracy else math.inf)

@@ -1,19 +1,18 @@
 """Each algorithm's figures on one layer, with intervals, and which of them is decided to be the fastest."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.special import stdtrit
 
 from autotune.core.problem import Config
 from autotune.core.trial import ESTIMATED, Trial
+from autotune.tuning.measure.intervals import half_width
 
 # Another search of the same effort may find a candidate that is about this much better or worse.
 _SMALLEST_LEAD = 0.02
-_UPPER_QUANTILE = 0.975
 
 
 class Estimate(NamedTuple):
@@ -26,8 +25,7 @@ class Estimate(NamedTuple):
     @classmethod
     def of(cls, values: Sequence[float]) -> Self:
         logs = np.log(values)
-        count = len(logs)
-        reach = stdtrit(count - 1, _UPPER_QUANTILE) * logs.std(ddof=1) / math.sqrt(count) if count > 1 else math.inf
+        reach = half_width(logs) if len(logs) > 1 else math.inf
         return cls(*np.exp([logs.mean(), logs.mean() - reach, logs.mean() + reach]).tolist())
 
 
@@ -49,6 +47,13 @@ class StudyCell:
         return all(trial.energy_source != ESTIMATED for trial in self.repeats)
 
 
+def fastest(cells: Iterable[StudyCell]) -> StudyCell | None:
+    """Of those that have times."""
+    return min(
+        (cell for cell in cells if cell.repeats), key=lambda cell: Estimate.of(cell.times_ms).value, default=None
+    )
+
+
 def lead(cell: StudyCell, rival: StudyCell) -> Estimate:
     """The rival's time over the cell's, paired race by race."""
     return Estimate.of([theirs / ours for ours, theirs in zip(cell.times_ms, rival.times_ms, strict=True)])
@@ -57,9 +62,9 @@ def lead(cell: StudyCell, rival: StudyCell) -> Estimate:
 def outcomes(cells: Mapping[str, StudyCell]) -> dict[str, str]:
     """For the cells that have times. One has `won` if it is clearly ahead of every other, and all were timed."""
     timed = {name: cell for name, cell in cells.items() if cell.repeats}
-    if not timed:
+    leader = fastest(timed.values())
+    if leader is None:
         return {}
-    fastest = min(timed, key=lambda name: Estimate.of(timed[name].times_ms).value)
-    losers = {name for name, cell in timed.items() if lead(timed[fastest], cell).low > 1 + _SMALLEST_LEAD}
+    losers = {name for name, cell in timed.items() if lead(leader, cell).low > 1 + _SMALLEST_LEAD}
     at_the_front = "won" if len(losers) == len(cells) - 1 else "tied"
     return {name: "lost" if name in losers else at_the_front for name in timed}

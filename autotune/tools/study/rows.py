@@ -11,7 +11,7 @@ from autotune.core.trial import ESTIMATED
 from autotune.costmodel.space import STAND_IN
 from autotune.energy.estimate import PowerEstimate
 from autotune.kernels.registry import refusal
-from autotune.tools.study.cells import Estimate, StudyCell, lead, outcomes
+from autotune.tools.study.cells import Estimate, StudyCell, fastest, lead, outcomes
 from autotune.tuning.measure.paired import Margin
 from autotune.tuning.measure.timing import Timing
 
@@ -34,20 +34,20 @@ def layer_rows(
     is_metered = all(cell.is_metered for each in cells.values() for cell in each.values())
     for number, (name, problem) in enumerate(layers, 1):
         own, judged = cells[problem], outcomes(cells[problem])
-        fastest = min((own[each] for each in judged), key=lambda cell: Estimate.of(cell.times_ms).value, default=None)
+        leader = fastest(own.values())
         for algorithm in dict.fromkeys([*algorithms, *own]):
             row: Row = dict.fromkeys(_COLUMNS)
             row |= {"number": number, "layer": name, "algorithm": algorithm, "shape": problem.shape_text}
             if algorithm not in own:
                 yield row | {"outcome": "not applicable", "reason": refusal(algorithm, problem)}
-            elif algorithm not in judged or fastest is None:
+            elif algorithm not in judged or leader is None:
                 yield row | {"outcome": "not measured", "reason": own[algorithm].failure}
             else:
-                figures = _figures(own[algorithm], fastest, None if is_metered else estimate)
+                figures = _figures(own[algorithm], leader, None if is_metered else estimate)
                 yield row | {"outcome": judged[algorithm], **figures}
 
 
-def _figures(cell: StudyCell, fastest: StudyCell, estimate: PowerEstimate | None) -> Row:
+def _figures(cell: StudyCell, leader: StudyCell, estimate: PowerEstimate | None) -> Row:
     assert cell.best
     watts = [
         estimate.watts(cell.best.threads) if estimate else (trial.energy_mj or 0) / (trial.time_ms or 1)
@@ -55,7 +55,7 @@ def _figures(cell: StudyCell, fastest: StudyCell, estimate: PowerEstimate | None
     ]
     return {
         **_times(Estimate.of(cell.times_ms)),
-        **_slower([ratio - 1 for ratio in lead(fastest, cell)]),
+        **_slower([ratio - 1 for ratio in lead(leader, cell)]),
         **_energy(Estimate.of(np.multiply(watts, cell.times_ms).tolist())),
         "energy_source": ESTIMATED if estimate else cell.repeats[0].energy_source,
         "candidates": cell.candidates,

@@ -24,7 +24,7 @@ from autotune.jit.host import Host
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.system import limits, native
 from autotune.system.affinity import CpuList, pinned
-from autotune.tools.study.cells import Estimate, StudyCell
+from autotune.tools.study.cells import StudyCell, fastest
 from autotune.tools.study.figure import check_drawable, draw
 from autotune.tools.study.layers import LayerStudy, contenders
 from autotune.tools.study.rows import BEST_OF, layer_rows, network_rows
@@ -164,10 +164,9 @@ def _assignments(section: Section, cells: _Cells, context: TuningContext) -> dic
     """
 
     def best(problem: SizedProblem, *names: str) -> Config:
-        timed = [cell for name in names if (cell := cells[problem].get(name)) and cell.repeats]
-        fastest = min(timed, key=lambda cell: Estimate.of(cell.times_ms).value, default=None)
-        if fastest and fastest.best:
-            return fastest.best
+        leader = fastest(cells[problem][name] for name in names if name in cells[problem])
+        if leader and leader.best:
+            return leader.best
         if STAND_IN not in names:
             return best(problem, STAND_IN)
         hardware = context.hardware

@@ -6,18 +6,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from autotune.core.arrays import Array
 from autotune.core.rows import rounded
 from autotune.errors import AutotuneError
 from autotune.plan.precision import Accuracy, Interval
+from autotune.tuning.measure.intervals import half_width
 from autotune.tuning.precision.bounds import Metric
 
 NamedOutputs = Mapping[str, Any]
 
 _WORST = 1e9  # stands for the error of outputs that cannot be compared, as when their shapes differ
-_UPPER_QUANTILE = 0.975
 
 
 class Float32Outputs:
@@ -27,9 +26,11 @@ class Float32Outputs:
         self._outputs = list(outputs)
         self._places = places
         self._metric = metric
+        self._signal: dict[str, list[float]] = {name: [] for name in self._outputs[0]}
         for place, each in zip(places, self._outputs, strict=True):
             for name, values in each.items():
-                if not math.isfinite(_energy(values)):
+                self._signal[name].append(energy := _energy(values))
+                if not math.isfinite(energy):
                     raise AutotuneError(
                         f"output {name!r} is not finite for sample {place + 1} even in float32, so it has no error: "
                         "leave that sample out"
@@ -51,8 +52,7 @@ class Float32Outputs:
             for name, values in expected.items():
                 noise[name].append(_squared_distance(found[name], values))
             scores.append(self._score(found, place))
-        signal = {name: np.array([_energy(each[name]) for each in self._outputs]) for name in noise}
-        errors = {name: _relative_rms(np.array(noise[name]), signal[name]) for name in noise}
+        errors = {name: _relative_rms(np.array(noise[name]), np.array(self._signal[name])) for name in noise}
         drop = _drop(self._scores, np.concatenate(scores)) if self._metric else None
         return Accuracy(len(self._places), errors, drop, self.mean_score)
 
@@ -92,7 +92,7 @@ def _relative_rms(noise: Array, signal: Array) -> Interval:
     if not np.isfinite(noise).all() or not signal.any():
         return Interval(_WORST, _WORST, _WORST)
     ratio = noise.sum() / signal.sum()
-    reach = _half_width((noise - ratio * signal) / signal.mean())
+    reach = half_width((noise - ratio * signal) / signal.mean()) if len(noise) > 1 else 0
     return _interval(*(min(math.sqrt(max(square, 0)), _WORST) for square in (ratio, ratio - reach, ratio + reach)))
 
 
@@ -107,15 +107,8 @@ def _drop(expected: Array, found: Array) -> Interval:
         return Interval(_WORST, _WORST, _WORST)
     losses = (expected - found)[is_scored]
     doubt = np.abs(expected[is_scored]).max() / math.sqrt(2)
-    reach = _half_width(np.append(losses, [doubt, -doubt]))
+    reach = half_width(np.append(losses, [doubt, -doubt]))
     return _interval(losses.mean(), losses.mean() - reach, losses.mean() + reach)
-
-
-def _half_width(values: Array) -> float:
-    """Of Student's 95% interval for their mean."""
-    if len(values) < 2:
-        return 0
-    return float(stdtrit(len(values) - 1, _UPPER_QUANTILE) * values.std(ddof=1) / math.sqrt(len(values)))
 
 
 def _interval(*figures: float) -> Interval:
