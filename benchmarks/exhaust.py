@@ -1,5 +1,6 @@
 """Measure every candidate of ten shapes that the shipped model has not seen, for `benchmarks.replay`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,12 +15,11 @@ from autotune.costmodel.candidates import Candidate
 from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.model_file import shipped_model
 from autotune.costmodel.space import Space, own_config
-from autotune.jit.cache import CodeCache
 from autotune.jit.host import Host
 from autotune.runtime import peak_rates
-from autotune.runtime.thread_pool import ThreadPool
-from autotune.tuning.measure.compile_pool import CompilePool
+from autotune.tuning.batches import CandidateBatch
 from autotune.tuning.measure.layer_runner import LayerRunner
+from autotune.tuning.measure.sandbox import Sandbox
 from models import archive
 
 ARCHIVE = Path(__file__).parent / "exhaustive.json.xz"
@@ -48,13 +48,12 @@ def exhaust(pool: CandidateSet, runner: LayerRunner, random: np.random.Generator
     for threads in space.thread_counts:
         names = space.algorithms_for(problem)
         own = pool.add_all(own_config(problem, name, threads, space.target) for name in names)
-        timed = runner.measure([pool.candidates[place] for place in own], None)
+        [timed] = runner.measure([CandidateBatch([pool.candidates[place] for place in own])], math.inf)
         references[threads] = min(
             (row for row in timed if row[1].status == "ok"), key=lambda row: row[1].steady_time_ms
         )
         for name in names:
             pool.family(name, threads)
-    runner.prepare(pool.candidates)
 
     def time_all(candidates: Sequence[Candidate]) -> Iterator[tuple[Candidate, Trial]]:
         batches = []
@@ -63,10 +62,11 @@ def exhaust(pool: CandidateSet, runner: LayerRunner, random: np.random.Generator
                 candidates[i] for i in random.permutation(len(candidates)) if candidates[i].config.threads == threads
             ]
             batches += [ours[start : start + _BATCH] for start in range(0, len(ours), _BATCH)]
-        for batch in (batches[index] for index in random.permutation(len(batches))):
-            yield from (
-                row for row in runner.measure(batch, references[batch[0].config.threads]) if row[1].status == "ok"
-            )
+        shuffled = (batches[index] for index in random.permutation(len(batches)))
+        for measured in runner.measure(
+            [CandidateBatch(each, references[each[0].config.threads]) for each in shuffled], math.inf
+        ):
+            yield from (row for row in measured if row[1].status == "ok")
 
     rows = list(time_all(pool.candidates))
     best = sorted(rows, key=lambda row: row[1].steady_time_ms)[: max(40, len(rows) // 8)]
@@ -80,14 +80,13 @@ def main() -> None:
     random = np.random.default_rng(0)
     trials = []
     space = Space.load(target, 2)
-    workers = CompilePool(CodeCache(target), machine.cores)
     hardware = Hardware.of(machine, target)
-    thread_pool = ThreadPool(workers.cache)
-    with threadpool_limits(1):
+    with Sandbox(host) as sandbox, threadpool_limits(1):
         for text, residual, activation in tqdm(_SHAPES, unit="shape"):
             pool = CandidateSet(SizedProblem.parse(text, residual, activation), space, hardware, shipped_model())
-            trials += exhaust(pool, LayerRunner(workers, thread_pool, 2**24, 0), random)
-    archive.save(archive.Archive(machine, peak_rates.measure(machine, thread_pool, workers.cache), trials), ARCHIVE)
+            trials += exhaust(pool, LayerRunner(sandbox, 2**24, 0), random)
+        rates = peak_rates.measure(machine, sandbox.local.thread_pool, sandbox.cache)
+    archive.save(archive.Archive(machine, rates, trials), ARCHIVE)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from autotune.costmodel.samples import usual_drift
 from autotune.costmodel.space import Space
 from autotune.jit.target import named_target
 from autotune.store import Store
+from autotune.tuning.batches import CandidateBatch, Measured
 from autotune.tuning.context import TuningContext
 from autotune.tuning.groups import layer_groups
 from autotune.tuning.search.task_scheduler import TaskScheduler
@@ -61,17 +62,20 @@ class Table:
         self._asked: list[float] = []
         self._most = 0
 
-    def prepare(self, candidates: Sequence[Candidate]) -> None:
-        pass
+    def batches_at_once(self, deadline: float) -> int:
+        return 1
 
     def measure(
-        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None, finalists: bool = False
-    ) -> Iterator[tuple[Candidate, Trial]]:
-        for candidate in candidates:
-            self._asked.append(self.gaps[candidate.key])
-            if len(self._asked) >= self._most:
-                raise Enough
-            yield candidate, self._trials[candidate.key][0]
+        self, batches: Sequence[CandidateBatch], deadline: float, finalists: bool = False
+    ) -> Iterator[list[Measured]]:
+        for batch in batches:
+            yield [(candidate, self._ask(candidate)) for candidate in batch.candidates]
+
+    def _ask(self, candidate: Candidate) -> Trial:
+        self._asked.append(self.gaps[candidate.key])
+        if len(self._asked) >= self._most:
+            raise Enough
+        return self._trials[candidate.key][0]
 
     def ours(self, seed: int) -> None:
         """From an empty database, and never stopping early."""
@@ -89,7 +93,7 @@ class Table:
                 trial = self._trials[candidate.key][0]
                 if candidate.key not in seen:
                     seen.add(candidate.key)
-                    list(self.measure([candidate], None))
+                    self._ask(candidate)
                 proposals.tell(candidate.config, trial.steady_time_ms)
 
     def random(self, seed: int) -> None:

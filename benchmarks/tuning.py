@@ -16,9 +16,14 @@ import autotune
 from autotune.cli.output.tables import render
 from autotune.graph.model import load_model
 from autotune.tuning.measure.paired import Margin
+from autotune.tuning.measure.race import Race, elapsed_ms
 
 # The last is the yardstick. A plain budget would let it stop early.
-_PLANS = {"--budget 0": "budget0", "--budget 30": "budget30", "--exhaustive --budget 600": "budget600"}
+_PLANS = {
+    "budget0": "--budget 0",
+    **{f"budget30-{seed}": f"--budget 30 --seed {seed}" for seed in range(3)},
+    "budget600": "--exhaustive --budget 600",
+}
 
 
 def _tune(model: str, threads: int, flags: str, plan: Path) -> float:
@@ -47,15 +52,14 @@ def _live(model: str, threads: int, feed: Mapping[str, np.ndarray]) -> tuple[aut
 
 def race_sessions(sessions: list[autotune.Session], feed: Mapping[str, np.ndarray], rounds: int) -> np.ndarray:
     """`[session][round]`, in ms. An untimed run warms the caches again before each."""
-    times = np.zeros((len(sessions), rounds))
-    random = np.random.default_rng(0)
-    for number in range(rounds):
-        for index in random.permutation(len(sessions)):
-            sessions[index].run(None, feed)
-            start = time.perf_counter()
-            sessions[index].run(None, feed)
-            times[index, number] = 1e3 * (time.perf_counter() - start)
-    return times
+
+    def turn(session: autotune.Session) -> float:
+        session.run(None, feed)
+        return elapsed_ms(lambda: session.run(None, feed))
+
+    race = Race[autotune.Session, float](sessions, rounds)
+    race.run(turn, most=rounds)
+    return np.array([race.results(session) for session in sessions])
 
 
 def main() -> None:
@@ -70,7 +74,7 @@ def main() -> None:
     for model in options.models:
         ports = load_model(model).inputs
         feed = {p.name: np.random.default_rng(0).standard_normal(p.default_shape() or (), np.float32) for p in ports}
-        plans = {flags: options.folder / f"{Path(model).stem}-{name}.plan.json" for flags, name in _PLANS.items()}
+        plans = {flags: options.folder / f"{Path(model).stem}-{name}.plan.json" for name, flags in _PLANS.items()}
         seconds = {
             flags: _tune(model, options.threads, flags, plan)
             for flags, plan in plans.items()
@@ -78,15 +82,18 @@ def main() -> None:
         }
         live, first_answer, runs = _live(model, options.threads, feed)
         seconds[f"best_of, settled after {runs} runs"] = first_answer
-        sessions = {"no plan": autotune.Session(model, threads=options.threads), list(seconds)[-1]: live}
-        sessions |= {flags: autotune.Session(model, plan) for flags, plan in plans.items()}
-        times = race_sessions(list(sessions.values()), feed, options.rounds)
+        sessions = {flags: autotune.Session(model, plan) for flags, plan in plans.items()} | {list(seconds)[-1]: live}
+        times = np.log(race_sessions(list(sessions.values()), feed, options.rounds))
         for name, ours in zip(sessions, times, strict=True):
-            slower = (round(100 * figure, 1) for figure in Margin.of(np.log(ours), np.log(times[-1]))[:3])
+            slower = [_percentages(Margin.of(ours, theirs)) for theirs in (times[-2], times[0])]
             took = round(seconds[name], 1) if name in seconds else None
-            rows.append([Path(model).stem, name, took, round(float(np.median(ours)), 2), *slower])
-    print(f"Against the ten-minute plan: the median paired ratio of {options.rounds} rounds, and its 95% interval\n")
-    print(render(["network", "plan", "seconds", "ms", "% slower", "low", "high"], rows, "table"))
+            rows.append([Path(model).stem, name, took, round(float(np.exp(np.median(ours))), 2), *slower])
+    print(f"The median paired ratio of {options.rounds} rounds, and its 95% interval\n")
+    print(render(["network", "plan", "seconds", "ms", "% slower than 10 minutes", "than budget 0"], rows, "table"))
+
+
+def _percentages(margin: Margin) -> str:
+    return f"{100 * margin.median:+.1f} ({100 * margin.low:+.1f} to {100 * margin.high:+.1f})"
 
 
 if __name__ == "__main__":

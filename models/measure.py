@@ -4,6 +4,7 @@ The current model says where to look closely, and random picks show it where it 
 """
 
 import argparse
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,25 +13,24 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from autotune.core.problem import SizedProblem
-from autotune.core.trial import Trial
+from autotune.core.trial import DISTURBED, Trial
 from autotune.costmodel.candidate_set import CandidateSet
 from autotune.costmodel.candidates import Candidate
 from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.model import cpu_label
 from autotune.costmodel.model_file import shipped_model
 from autotune.costmodel.space import Space
-from autotune.jit.cache import CodeCache
-from autotune.jit.host import this_machine
+from autotune.jit.host import Host, this_machine
 from autotune.jit.target import host_target
 from autotune.kernels.registry import is_current
 from autotune.runtime import peak_rates
-from autotune.runtime.thread_pool import ThreadPool
 from autotune.system import native
-from autotune.tuning.measure.compile_pool import CompilePool
+from autotune.tuning.batches import CandidateBatch
 from autotune.tuning.measure.layer_runner import LayerRunner
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.search.history import History
 from models import archive
-from models.shapes import NETWORKS, made_up, network_layers
+from models.shapes import NETWORKS, made_up, network_layers, others
 
 _HEAT = 12
 _COLD_FLOATS = 2**24  # the weights of a network of middling size
@@ -74,40 +74,38 @@ def survey(
             note(pool.candidates[place], trial)
     for stage in (hopeful, best) if earlier else (hopeful, anything, hopeful, best):
         heats = {threads: [pool.candidates[place] for place in stage(threads)] for threads in families}
-        bench.prepare([candidate for heat in heats.values() for candidate in heat])
-        for threads, heat in heats.items():
-            for candidate, trial in bench.measure(heat, record.reference(threads)) if heat else ():
-                note(candidate, trial)
-                yield trial
+        batches = [CandidateBatch(heat, record.reference(threads)) for threads, heat in heats.items() if heat]
+        for measured in bench.measure(batches, math.inf):
+            for candidate, trial in measured:
+                if trial.status != DISTURBED:
+                    note(candidate, trial)
+                    yield trial
 
 
-def workload(networks: Sequence[str], count: int) -> dict[SizedProblem, int]:
+def workload(networks: Sequence[str], count: int, other_count: int) -> dict[SizedProblem, int]:
     """Each problem, with how many floats of weights keep its own cold."""
     found: dict[SizedProblem, int] = {}
     for layers, chains in map(network_layers, networks):
         for problem in (*(problem for _, problem in layers), *chains):
             found.setdefault(problem, sum(each.shape.weight_count for _, each in layers) * 3 // 2)
-    return dict.fromkeys(made_up(count), _COLD_FLOATS) | found
+    return dict.fromkeys([*made_up(count), *others(other_count)], _COLD_FLOATS) | found
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     arguments.add_argument("--networks", nargs="*", default=NETWORKS)
     arguments.add_argument("--made-up", type=int, default=380, help="how many seeded shapes")
+    arguments.add_argument("--others", type=int, default=148, help="how many of other kinds and types")
+    arguments.add_argument("--only-new", action="store_true", help="skip the shapes that have rows")
     options = arguments.parse_args()
     target = host_target()
     machine = this_machine(target)
     space = Space.load(target, native.default_threads())
-    workers, hardware, random = (
-        CompilePool(CodeCache(target), machine.cores),
-        Hardware.of(machine, target),
-        np.random.default_rng(),
-    )
-    thread_pool, path = (
-        ThreadPool(workers.cache),
-        Path(__file__).parent / "measurements" / f"{cpu_label(hardware).replace(' ', '-')}.json.xz",
-    )
-    measured = peak_rates.measure(machine, thread_pool, workers.cache)
+    hardware = Hardware.of(machine, target)
+    random = np.random.default_rng()
+    sandbox = Sandbox(Host(target, machine))
+    path = Path(__file__).parent / "measurements" / f"{cpu_label(hardware).replace(' ', '-')}.json.xz"
+    measured = peak_rates.measure(machine, sandbox.local.thread_pool, sandbox.cache)
     trials = list[Trial]()
     if path.exists():
         old = archive.load(path)
@@ -115,14 +113,16 @@ def main() -> None:
             raise SystemExit(f"{path} is from another machine with this CPU: rename it")
         measured = measured.best_of(old.limits)
         trials = [trial for trial in old.trials if is_current(machine, trial)]
+    problems = workload(options.networks, options.made_up, options.others)
+    if options.only_new:
+        known = {trial.problem for trial in trials}
+        problems = {problem: cold for problem, cold in problems.items() if problem not in known}
     try:
-        with threadpool_limits(1):
-            for problem, cold in tqdm(workload(options.networks, options.made_up).items(), unit="shape", mininterval=5):
-                pool, earlier = (
-                    CandidateSet(problem, space, hardware, shipped_model()),
-                    [t for t in trials if t.problem == problem],
-                )
-                trials += list(survey(pool, LayerRunner(workers, thread_pool, cold, 0), earlier, random))
+        with sandbox, threadpool_limits(1):
+            for problem, cold in tqdm(problems.items(), unit="shape", mininterval=5):
+                pool = CandidateSet(problem, space, hardware, shipped_model())
+                earlier = [trial for trial in trials if trial.problem == problem]
+                trials += list(survey(pool, LayerRunner(sandbox, cold, 0), earlier, random))
     finally:
         archive.save(archive.Archive(machine, measured, trials), path)
 

@@ -3,10 +3,12 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from random import Random
 from typing import TypeVar
 
 from autotune.core.conv_shape import ConvShape
+from autotune.core.dtypes import FLOAT32, INT8, INT16
 from autotune.core.problem import Activation, SizedProblem, units
 from autotune.tuning.workload import load_workload
 
@@ -38,6 +40,22 @@ def made_up(count: int) -> list[SizedProblem]:
             pass
         activation: Activation = "transcendental" if draw.random() < 0.25 else "clamp"
         problems.append(SizedProblem(tuple(chain), chain[-1].in_channels > 4 and draw.random() < 0.15, activation))
+    return problems
+
+
+def others(count: int) -> list[SizedProblem]:
+    """Seeded products, 1-D layers and slices of volumes, and layers of every kind in int8 and int16."""
+    problems = []
+    for seed, usual in enumerate(made_up(count)):
+        draw = _Draw(-1 - seed)
+        dtype = (INT8, FLOAT32, INT8, INT16)[seed % 4]
+        if dtype != FLOAT32 and seed % 16 != 2:
+            problems.append(replace(usual, chain=usual.chain[-1:] if dtype == INT16 else usual.chain, dtype=dtype))
+            continue
+        kind: Callable[[], list[ConvShape]] = draw.pick((draw.product, draw.sequence, draw.volume), (5, 3, 2))
+        while not all(map(_is_affordable, chain := kind())):
+            pass
+        problems.append(SizedProblem(tuple(chain), dtype=dtype))
     return problems
 
 
@@ -104,6 +122,20 @@ class _Draw(Random):
         first = _same((batch, middle.in_height, middle.in_width), narrow[0], wide)
         last = _same((batch, middle.out_height, middle.out_width), wide, narrow[1])
         return self.pick(([first, middle, last], [first, middle], [middle, last]), (4, 3, 3))
+
+    def product(self) -> list[ConvShape]:
+        """Rows of tokens, by a constant matrix."""
+        widths = [32 * self._between(2, 48) for _ in range(2)]
+        return [_same((1, 1, self._between(2, 1000)), widths[0], widths[1])]
+
+    def sequence(self) -> list[ConvShape]:
+        length, channels = self._between(50, 8000), 16 * self._between(2, 24)
+        return [_same((1, 1, length), channels, channels, (1, self.choice((3, 5, 7, 11))))]
+
+    def volume(self) -> list[ConvShape]:
+        """A 3-D layer: each slice is an image, whose channels are those of three slices."""
+        side, channels = self._between(8, 48), 8 * self._between(1, 12)
+        return [_same((self._between(4, 24), side, side), 3 * channels, channels, (3, 3))]
 
     def gate(self) -> list[ConvShape]:
         wide = self._channels(10)

@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -40,9 +41,38 @@ def idle_machine(request, monkeypatch):
     """Whether the machine that runs the tests is busy must not decide them, unless they ask for `real_load`."""
     if "real_load" not in request.fixturenames:
         monkeypatch.setattr("autotune.tuning.measure.load_monitor.LoadMonitor.share", lambda _: 1.0)
-        monkeypatch.setattr("autotune.system.isolation._LEAST_CPU_SHARE", 0)
+        monkeypatch.setattr("autotune.system.workers._LEAST_CPU_SHARE", 0)
 
 
 @pytest.fixture
 def real_load():
     """Leaves the load detector as it is."""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def workers_in_this_process():
+    """Tasks are pickled as ever, but run here, which is quicker and lets a test's patches reach them."""
+    from autotune.system import workers
+
+    def start(worker, prepare=None):
+        worker._host = worker._host or workers._ThisProcess()
+
+    real_start = workers.WorkerProcess.start
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers.WorkerProcess, "start", start)
+        yield real_start
+
+
+@pytest.fixture
+def real_workers(request, monkeypatch, workers_in_this_process):
+    """Workers are processes. Each calls the functions in this list when it starts, to apply a test's patches."""
+    import cloudpickle
+    import processes
+
+    patches = [] if "real_load" in request.fixturenames else [processes.ignore_load]
+
+    def start(worker, prepare=None):
+        workers_in_this_process(worker, functools.partial(processes.call_each, cloudpickle.dumps(patches)))
+
+    monkeypatch.setattr("autotune.system.workers.WorkerProcess.start", start)
+    return patches

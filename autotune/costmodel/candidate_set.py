@@ -52,6 +52,10 @@ class CandidateSet:
             self._families[algorithm, threads] = self.add_all(self.space.configs(self.problem, algorithm, threads))
         return self._families[algorithm, threads]
 
+    def add_neighbours(self, place: int) -> None:
+        """List the candidates of the space that differ from this one in one knob."""
+        self.add_all(self._around(self._on_grid(self.candidates[place].config)))
+
     def find(self, config: Config) -> int | None:
         """The place of what comes to the same code, if that is listed."""
         candidate = Candidate.settle(self.problem, config, self.space.target)
@@ -77,7 +81,8 @@ class CandidateSet:
     def _is_learnt(self, place: int) -> bool:
         """Whether the model was trained on this candidate's domain, CPU and thread count."""
         threads = self.candidates[place].config.threads
-        return domain_of(self.problem) == self._model.domain and self._model.knows(self._hardware, threads)
+        is_in_domain = domain_of(self.problem, self.space.target) in self._model.card.domains
+        return is_in_domain and self._model.knows(self._hardware, threads)
 
     def climb(self, families: Sequence[tuple[str, int]], scores: Callable[[], Column]) -> None:
         """List a low-scoring candidate of each algorithm and thread count, by changing one knob at a time.

@@ -15,18 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.core.conv_shape import ConvShape
-from autotune.core.dtypes import FLOAT32
+from autotune.core.dtypes import FLOAT32, INT8, INT16
 from autotune.core.machine import Machine
 from autotune.core.problem import Config, SizedProblem
 from autotune.costmodel.analytic import Column, TimeEstimate, balance, estimate, tensor_bytes
 from autotune.costmodel.candidates import Candidate
 from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.space import STAND_IN
-from autotune.jit.target import named_target
+from autotune.jit.target import Target, named_target
 from autotune.kernels.conv import depthwise, fused
 from autotune.kernels.registry import ALGORITHMS
 
-# A cost model learns the problems of one domain: one kind at one element type.
+# A cost model predicts only in the domains that it was trained in. This is the one that every model has had.
 CONV2D_FLOAT32 = f"{ConvShape.kind} {FLOAT32.name}"
 
 
@@ -40,17 +40,21 @@ class Features:
     domain: str = CONV2D_FLOAT32
 
 
-def domain_of(problem: SizedProblem) -> str:
-    return f"{problem.kind} {problem.dtype.name}"
+def domain_of(problem: SizedProblem, target: Target) -> str:
+    """Its kind and element type. Instructions for dot products make integer kernels a domain of their own."""
+    domain = f"{problem.kind} {problem.dtype.name}"
+    return f"{domain} with dot products" if _has_dot_products(problem, target) else domain
+
+
+def _has_dot_products(problem: SizedProblem, target: Target) -> bool:
+    return problem.dtype != FLOAT32 and bool(target.dot_products)
 
 
 def features(candidates: Sequence[Candidate], hardware: Hardware) -> Features:
-    """Describe one problem's candidates. In a domain that has no features, they have just the analytic estimate."""
+    """Describe one problem's candidates."""
     problem = candidates[0].problem
     guess = estimate(candidates, hardware)
     log_estimates = np.log(guess.cycles / hardware.cycles_per_ms)
-    if domain_of(problem) != CONV2D_FLOAT32:
-        return Features((), np.empty((len(candidates), 0), np.float32), log_estimates, domain_of(problem))
     algorithms = np.array([candidate.config.algorithm for candidate in candidates])
     sizes = _problem_sizes(problem, hardware) | _work_sizes(problem, guess, hardware)
     plain = _problem_kinds(problem, hardware) | _work_shares(guess, hardware)
@@ -60,7 +64,7 @@ def features(candidates: Sequence[Candidate], hardware: Hardware) -> Features:
         row[:] = value
     values[: len(sizes)] = np.log2(values[: len(sizes)])
     names = *(f"log_{name}" for name in sizes), *plain
-    return Features(names, values.T, log_estimates)
+    return Features(names, values.T, log_estimates, domain_of(problem, hardware.target))
 
 
 def _problem_sizes(problem: SizedProblem, hardware: Hardware) -> dict[str, Any]:
@@ -99,6 +103,9 @@ def _problem_kinds(problem: SizedProblem, hardware: Hardware) -> dict[str, Any]:
         "has_tail": bool(problem.chain[-1].out_channels % hardware.target.lanes),
         "has_residual": problem.residual,
         "is_transcendental": problem.activation != "clamp",
+        "is_int8": problem.dtype == INT8,
+        "is_int16": problem.dtype == INT16,
+        "has_dot_products": _has_dot_products(problem, hardware.target),
     }
 
 

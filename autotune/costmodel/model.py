@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.costmodel.analytic import Column
-from autotune.costmodel.features import CONV2D_FLOAT32, Features
+from autotune.costmodel.features import Features
 from autotune.costmodel.hardware import Hardware
 
 Matrix: TypeAlias = NDArray[np.float32]
@@ -34,6 +34,7 @@ class Card:
     rows: int
     shapes: tuple[str, ...]
     signature: str  # of the features, search spaces and generators at the time
+    domains: tuple[str, ...]  # each as `domain_of` gives it
 
 
 class Prediction(NamedTuple):
@@ -55,11 +56,10 @@ class CostModel:
     biases: Sequence[Matrix]  # for each layer, [network][1][output]
     least_stddev: float  # what is left where the networks agree
     level_stddev: float  # of the error that all of a problem's candidates share
-    domain: str = CONV2D_FLOAT32  # the kind and element type that it has learnt
 
     def predict(self, features: Features) -> Prediction:
-        """Predict each candidate's time. Outside the model's domain, that is the analytic estimate."""
-        if features.domain != self.domain:
+        """Predict each candidate's time. Outside the model's domains, that is the analytic estimate."""
+        if features.domain not in self.card.domains:
             count = len(features.log_estimates)
             basis = np.zeros((count, len(self.features) + self.weights[-1].shape[1]), np.float32)
             return Prediction(features.log_estimates, np.full(count, _ANALYTIC_STDDEV), basis)

@@ -52,7 +52,7 @@ class _ModelHeader(Struct):
     signature: Text
     least_doubt: _Stddev
     level_doubt: _Stddev
-    domain: Text = CONV2D_FLOAT32
+    domains: Names = (CONV2D_FLOAT32,)
 
 
 @functools.cache
@@ -80,8 +80,6 @@ def save_cost_model(model: CostModel, path: StrPath) -> None:
     check_replaceable(path)
     header = {"format_version": _FORMAT_VERSION, **asdict(model.card), "features": model.features}
     header |= {"least_doubt": model.least_stddev, "level_doubt": model.level_stddev}
-    if model.domain != CONV2D_FLOAT32:
-        header["domain"] = model.domain
     arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8), "ranges": model.ranges}
     for layer, (weights, biases) in enumerate(zip(model.weights, model.biases, strict=True)):
         arrays |= {f"weights_{layer}": weights, f"biases_{layer}": biases}
@@ -105,14 +103,13 @@ def load_cost_model(path: StrPath) -> CostModel:
         )
     ranges, weights, biases = _networks(arrays, len(header.features), name)
     return CostModel(
-        card=Card(header.cpus, header.most_threads, header.rows, header.shapes, header.signature),
+        card=Card(header.cpus, header.most_threads, header.rows, header.shapes, header.signature, header.domains),
         features=header.features,
         ranges=ranges,
         weights=weights,
         biases=biases,
         least_stddev=min(header.least_doubt, _MOST_STDDEV),
         level_stddev=min(header.level_doubt, _MOST_STDDEV),
-        domain=header.domain,
     )
 
 

@@ -12,9 +12,9 @@ from autotune.core.problem import SizedProblem
 from autotune.core.trial import Trial, sound
 from autotune.costmodel.analytic import Column
 from autotune.costmodel.candidates import Candidate
-from autotune.costmodel.features import CONV2D_FLOAT32, Features, domain_of, features
+from autotune.costmodel.features import Features, features
 from autotune.costmodel.hardware import Hardware
-from autotune.jit.target import named_target
+from autotune.jit.target import target_of
 from autotune.kernels.registry import is_current
 
 
@@ -43,16 +43,14 @@ def usual_drift(trials: Iterable[Trial]) -> float:
 
 def samples_of(rows: Iterable[tuple[Machine, Trial]], rates: Mapping[Machine, PeakRates]) -> list[Sample]:
     """For rows of any machines, each on the hardware that its measured rates describe."""
-    return samples(rows, lambda machine: Hardware.of(machine, named_target(machine.isa), rates.get(machine)))
+    return samples(rows, lambda machine: Hardware.of(machine, target_of(machine), rates.get(machine)))
 
 
-def samples(
-    rows: Iterable[tuple[Machine, Trial]], hardware_of: Callable[[Machine], Hardware], domain: str = CONV2D_FLOAT32
-) -> list[Sample]:
-    """Group the current, sound trials of one domain. A model is trained, judged and calibrated on its own alone."""
+def samples(rows: Iterable[tuple[Machine, Trial]], hardware_of: Callable[[Machine], Hardware]) -> list[Sample]:
+    """Group the current, sound trials."""
     current: dict[Machine, list[Trial]] = defaultdict(list)
     for machine, trial in rows:
-        if domain_of(trial.problem) == domain and is_current(machine, trial):
+        if is_current(machine, trial):
             current[machine].append(trial)
     groups: dict[tuple[Machine, SizedProblem, int], list[Trial]] = defaultdict(list)
     for machine, trials in current.items():

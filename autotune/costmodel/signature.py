@@ -6,7 +6,7 @@ import hashlib
 import numpy as np
 
 from autotune.core.machine import Machine, PeakRates
-from autotune.core.problem import SizedProblem, parse_chain
+from autotune.core.problem import SizedProblem
 from autotune.costmodel.candidates import Candidate
 from autotune.costmodel.features import features
 from autotune.costmodel.hardware import Hardware
@@ -21,6 +21,8 @@ _PROBES = (
     "1x24x90x90->50 k5x5 s2 p2",
     "1x96x30x30->96 k3x3 p1 g96",
     "1x96x30x30->96 k3x3 p1 g4",
+    "2x128x7x7->256 k3x3 p1 int8",
+    "1x96x40x40->72 k1x1 int16",
     "1x16x30x30->96 k1x1 | 1x96x30x30->96 k3x3 s2 p1 g96 | 1x96x15x15->24 k1x1",
 )
 _EVERY = 11  # of a space's combinations
@@ -36,7 +38,7 @@ def signature() -> str:
     hardware = Hardware.of(Machine("", "", target.isa, (), 32, 512, 8192, 2), target, PeakRates(80, 40, 12, 18))
     space = Space.load(target, 2)
     for number, text in enumerate(_PROBES):
-        problem = SizedProblem(parse_chain(text), number % 2 == 0, "clamp" if number % 3 else "transcendental")
+        problem = SizedProblem.parse(text, number % 2 == 0, "clamp" if number % 3 else "transcendental")
         configs = [
             config
             for name in space.algorithms_for(problem)

@@ -63,7 +63,7 @@ def can_train(samples: Sequence[Sample]) -> bool:
 
 
 def train(samples: Sequence[Sample], seed: int = 0) -> CostModel:
-    """Fit a model to samples of one domain.
+    """Fit a model to samples.
 
     Each network is kept from a different share of the shapes, and its error on those sets the standard deviations.
     """
@@ -85,7 +85,6 @@ def train(samples: Sequence[Sample], seed: int = 0) -> CostModel:
         biases=(),
         least_stddev=0,
         level_stddev=0,
-        domain=samples[0].features.domain,
     )
 
     estimates = np.concatenate([sample.features.log_estimates for sample in samples])
@@ -147,4 +146,5 @@ def _card(samples: Sequence[Sample]) -> Card:
         rows=sum(len(sample.candidates) for sample in samples),
         shapes=tuple(sorted({sample.problem.shape_text for sample in samples})),
         signature=signature(),
+        domains=tuple(sorted({sample.features.domain for sample in samples})),
     )

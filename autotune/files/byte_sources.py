@@ -47,6 +47,7 @@ class FileSource:
 
     def __init__(self, path: Path, what: str) -> None:
         self._name = describe(path, what)
+        self._what = what
         try:
             self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         except FileNotFoundError:
@@ -59,6 +60,11 @@ class FileSource:
             raise AutotuneError(f"{self._name} is {'a folder' if path.is_dir() else 'a device or a pipe'}, not a file")
         self.size = status.st_size
         self._modified = status.st_mtime_ns
+        self._real_path = path.resolve()
+
+    def __reduce__(self) -> tuple[type["FileSource"], tuple[Path, str]]:
+        """Another process opens the file anew. What `deferred` reads there is still checked."""
+        return FileSource, (self._real_path, self._what)
 
     def read(self, offset: int, length: int) -> Bytes:
         """Read bytes while the file is being loaded. A change to its size or time means that someone is writing it."""

@@ -24,11 +24,12 @@ def with_callees(routines: Iterable[Routine]) -> dict[str, Routine]:
 
 
 def object_code(routine: Routine, target: Target) -> bytes:
-    return _emit(routine.write(target), target)
+    return compiled(routine.write(target), target)
 
 
 @sheltered
-def _emit(text: str, target: Target) -> bytes:
+def compiled(text: str, target: Target) -> bytes:
+    """The object code of a module of LLVM IR."""
     with llvm.create_context() as context, _optimised(text, target, context) as module:
         return bytes(_shared_machine(target).emit_object(module))
 

@@ -2,10 +2,12 @@
 
 import functools
 import os
+import re
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from autotune.core.machine import Machine
 from autotune.errors import AutotuneError
 from autotune.jit.llvm_lock import sheltered
 from autotune.system import native
@@ -23,6 +25,13 @@ _X86 = {"avx512": _AVX512, "avx2": _AVX2, "generic": _GENERIC}
 # The feature that adds dot products of bytes to each instruction set. It is no part of a machine's identity, which
 # plans and rows were recorded under without it.
 DOT_PRODUCTS = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}
+# LLVM's names of the processors that differ from most of their instruction set: those with AVX2 seldom have it.
+_WITHOUT_DOT_PRODUCTS = re.compile(
+    r"generic|x86-64.*|skylake-avx512|cannonlake|cortex-a(35|53|57|72|73)|thunderx.*|carmel"
+)
+_AVX2_WITH_DOT_PRODUCTS = re.compile(
+    r"(alder|raptor|meteor|arrow|lunar|panther|wildcat|nova)lake.*|.*(rapids|forest).*|gracemont|grandridge|znver[5-9]"
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,16 @@ def named_target(isa: str) -> Target:
         return Target("aarch64-unknown-linux-gnu", "neoverse-n1", isa, ("neon",), DOT_PRODUCTS[isa])
     cpu = {"avx512": "skylake-avx512", "avx2": "haswell", "generic": "nehalem"}[isa]
     return Target("x86_64-unknown-linux-gnu", cpu, isa, _X86[isa])
+
+
+def target_of(machine: Machine) -> Target:
+    """What a machine's code is generated for, as far as its record shows. Its dot products go by its CPU's name."""
+    cpu = machine.microarchitecture
+    target = replace(named_target(machine.isa), cpu=cpu, dot_products="")
+    has_them = (
+        _AVX2_WITH_DOT_PRODUCTS.fullmatch(cpu) if machine.isa == "avx2" else not _WITHOUT_DOT_PRODUCTS.fullmatch(cpu)
+    )
+    return replace(target, dot_products=DOT_PRODUCTS.get(machine.isa, "")) if has_them else target
 
 
 def host_target() -> Target:

@@ -7,6 +7,7 @@ import itertools
 import math
 import mmap
 import os
+import resource
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -114,6 +115,11 @@ def die_with(parent: int) -> None:
         _libc().prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)
+
+
+def crash_quietly() -> None:
+    """Have a crash of this process leave no core file."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def current_cpu() -> int:

@@ -6,7 +6,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from autotune.core.objective import OBJECTIVES
@@ -19,24 +19,21 @@ from autotune.energy.estimate import MOST_ROWS, Given
 from autotune.energy.frequency import Clock
 from autotune.energy.observer import EnergyObserver
 from autotune.errors import AutotuneError, warn
-from autotune.files import locations
 from autotune.files.access import StrPath
 from autotune.graph.ops import Conv
 from autotune.graph.sample_inputs import batch_of
 from autotune.graph.sizes import InputSize
-from autotune.jit.cache import CodeCache
 from autotune.jit.host import Host
 from autotune.kernels.registry import ALGORITHMS, refusal
 from autotune.plan.matching import PlanMatcher
 from autotune.plan.plan import Plan, TunedSize, plan_text
-from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import Store
 from autotune.store.sweeps import SweepPoint, SweepResult, SweepRow
 from autotune.system import native
 from autotune.system.affinity import CpuList, allowed_cpus, checked_cpus, pinned
 from autotune.tuning.context import TuningContext
-from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.network_runner import NetworkRunner
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.network import TracedNetwork
 from autotune.tuning.progress import checked_budget, running
@@ -195,11 +192,9 @@ def _timed_together(
     ]
     if not assignments:
         return []
-    compile_pool = CompilePool(CodeCache(target, locations.code_cache()), machine.cores)
-    with closing(ThreadPool(compile_pool.cache)) as thread_pool:
-        runner = NetworkRunner(network, context, compile_pool, thread_pool)
-        for assignment in assignments:
-            runner.build(assignment)
+    with Sandbox(Host(target, machine)) as sandbox:
+        runner = NetworkRunner(network, context, sandbox)
+        runner.build(*assignments)
         until = time.perf_counter() + _RACE_SECONDS * len(assignments)
         timings = runner.race(assignments, until, lambda: progress("timing"))
         context.energy.forget_idle_power()  # it depends on the clock

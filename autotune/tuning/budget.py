@@ -1,7 +1,7 @@
 """How a tuning's time budget is divided. Every share of it is set here, and nowhere else.
 
-    | set-up | search                      | comparison of whole networks          | last readings | closing |
-             | timing layers | readings    | screening | deciding race | readings  |
+    | set-up | search                      | comparison of whole networks                | last readings | closing |
+             | timing layers | readings    | screening | deciding race | check, readings |
 
 Readings take no time without a meter. A step that ends early leaves its time to the later ones.
 A deadline is a moment on the clock of `time.perf_counter`, and may be infinite.
@@ -9,6 +9,7 @@ A deadline is a moment on the clock of `time.perf_counter`, and may be infinite.
 
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -26,7 +27,7 @@ _FEWEST_SHAPES = 100
 FINALISTS = 5  # assignments from the search. Each is built, and then so is the mix of their best layers
 _NETWORK_RUNS_WANTED = 1000  # about 100 rounds, for the programs of both races
 _NETWORK_READINGS_WANTED = 12  # about two for each program
-_MOST_COMPARISON_SHARE = 0.4  # of the run, so that most of it is left for the search
+_MOST_COMPARISON_SHARE = 0.33  # of the run, so that most of it is left for the search
 # What it gets however short the budget: one more build, with part of the code compiled, and a few rounds of two.
 _LEAST_COMPARISON_SETUPS = 0.7
 _LEAST_NETWORK_RUNS = 14
@@ -37,7 +38,11 @@ _COMPARISON_SLACK_SECONDS = 1
 # Within one comparison.
 _SCREENING_SHARE = 0.6  # of its races' time. Layers differ by less than networks do, so they need more rounds
 _LIMITED_SCREENING_SHARE = 0.4  # under a latency limit, where the deciding race may have to be repeated
+_CHECK_SECONDS = 0.015  # to check one of the winner's layers alone, apart from its arithmetic in float64
+_CHECK_FLOPS = 1e10  # a second
 _ROUNDS_WANTED = 20  # another assignment is built only if there is time to race it for so many
+
+_HEAT_SHARE = 0.8  # of the search's time left, for one heat inside the network, as its time is only an estimate
 
 # Within the search, under a latency limit: fast candidates are needed as much as frugal ones.
 _SPEED_SEARCH_SHARE = 0.5
@@ -142,6 +147,11 @@ def layer_timing_deadline(search_deadline: float, readings_seconds: float, energ
     return _leaving(search_deadline, readings_seconds, share)
 
 
+def heat_seconds(timing_deadline: float) -> float:
+    """Return how long the next heat inside the network may take."""
+    return _HEAT_SHARE * (timing_deadline - time.perf_counter())
+
+
 def speed_search_deadline(timing_deadline: float) -> float:
     """Return when a search under a latency limit turns from speed to energy."""
     return _part_way(timing_deadline, _SPEED_SEARCH_SHARE)
@@ -151,6 +161,10 @@ def racing_deadline(comparison_deadline: float, readings_seconds: float, energy_
     """Return when a comparison must stop timing networks, so that their power can be read."""
     share = _DECIDING_READINGS_SHARE if energy_decides else _RECORDED_NETWORK_READINGS_SHARE
     return _leaving(comparison_deadline, readings_seconds, share)
+
+
+def checking_seconds(layers_flops: Sequence[int]) -> float:
+    return _CHECK_SECONDS * len(layers_flops) + sum(layers_flops) / _CHECK_FLOPS
 
 
 def screening_deadline(races_deadline: float, has_latency_limit: bool) -> float:

@@ -96,7 +96,7 @@ class NetworkCode:
 def network_at(model: Model, shapes: dict[str, Shape], threads: int) -> TracedNetwork:
     """The model at one size. It is run, on a made-up input, only if its shapes alone do not show all its layers."""
     network = TracedNetwork(model, shapes)
-    if graph := _whole_graph(model, shapes):
+    if graph := whole_graph(model, shapes):
         return replace(network, graphs=[graph], is_one_program=True)
     with asking_for_samples():
         feed = made_up_feed(model, shapes, np.random.default_rng(0))
@@ -112,7 +112,7 @@ def network_for(model: Model, samples: SampleFeeds, threads: int) -> TracedNetwo
     shapes = {port.name: feeds[0][port.name].shape for port in model.inputs}
     network = TracedNetwork(model, shapes, mix.ranges, feeds=feeds)
     has_defaults = len(feeds[0]) == len(shapes)  # for the inputs that have a constant to fall back on
-    if not mix.ranges and has_defaults and (graph := _whole_graph(model, shapes)):
+    if not mix.ranges and has_defaults and (graph := whole_graph(model, shapes)):
         return replace(network, graphs=[graph], is_one_program=True)
     step = math.ceil(len(mix.feeds) / _MOST_TRACED)
     others = [feed for feed in mix.feeds[::step] if not any(feed is chosen for chosen in feeds)]
@@ -120,7 +120,7 @@ def network_for(model: Model, samples: SampleFeeds, threads: int) -> TracedNetwo
     return replace(network, weights=mix.weights(network.feeds))
 
 
-def _whole_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph | None:
+def whole_graph(model: Model, shapes: Mapping[str, Shape]) -> Graph | None:
     """The model's graph, if it has but one, and that follows from its inputs' shapes."""
     region = region_of(model)
     sized_by = cuts.size_names(region.nodes)

@@ -4,36 +4,38 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from autotune.core.problem import Assignment
-from autotune.core.trial import Trial
+from autotune.core.problem import Assignment, Config, FusedGroup
+from autotune.core.trial import DISTURBED, Trial
+from autotune.costmodel.candidates import Candidate
 from autotune.costmodel.hardware import Hardware
 from autotune.errors import AutotuneError, warn
-from autotune.files import locations
 from autotune.jit.cache import CodeCache
+from autotune.jit.host import Host
+from autotune.jit.target import Target
 from autotune.plan.matching import PlanMatcher
 from autotune.plan.values import PlanContents
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import Store
 from autotune.tuning import budget
+from autotune.tuning.batches import Timer
 from autotune.tuning.context import BUSY_ADVICE, TuningContext
 from autotune.tuning.groups import LayerGroup
-from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.layer_runner import LayerRunner
 from autotune.tuning.measure.load_monitor import BusyError
-from autotune.tuning.measure.network_programs import CandidateError
-from autotune.tuning.measure.network_runner import NetworkRunner
+from autotune.tuning.measure.network_runner import CandidateError, NetworkRunner
+from autotune.tuning.measure.network_timer import NetworkTimer
 from autotune.tuning.measure.probing import is_quiet, quiet_peak_rates
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.result import Decision, TuningResult, numpy_shares, plan_of
 from autotune.tuning.search.task import Task
 from autotune.tuning.search.task_scheduler import TaskScheduler
 from autotune.tuning.select.assignment import Selection
-from autotune.tuning.select.end_to_end import NetworkComparison
+from autotune.tuning.select.end_to_end import ChoiceCheck, NetworkComparison
 from autotune.tuning.select.incumbent import choose_without_network, existing_choices, with_pins
 from autotune.tuning.workload import Section, Workload
 
@@ -76,21 +78,22 @@ class Tuner:
 
     def run(self, deadline: float, exhaustive: bool) -> TuningResult:
         """Measure on this machine until `deadline`, or until nothing is left to gain."""
-        cache = CodeCache(self._context.space.target, locations.code_cache())
-        compile_pool = CompilePool(cache, self._machine.cores)
-        with closing(ThreadPool(cache)) as thread_pool:
-            layer_runner = self._layer_runner(compile_pool, thread_pool)
+        with Sandbox(Host(self._context.space.target, self._machine)) as sandbox:
+            thread_pool, cache, compile_pool = sandbox.local.thread_pool, sandbox.cache, sandbox.compile_pool
             self._measure_peak_rates(thread_pool, cache)
+            sandbox.start()
+            layer_runner = LayerRunner(sandbox, self._workload.cold_floats, self._context.seed, self._context.energy)
             scheduler = self._load_tasks()
             start = time.perf_counter()
             has_the_cores = functools.partial(is_quiet, self._machine, thread_pool, cache)
             with compile_pool.giving_up(budget.busy_setup_deadline(deadline), has_the_cores):
-                networks = self._time_defaults(scheduler, compile_pool, thread_pool)
+                networks = self._time_defaults(scheduler, sandbox)
             deadlines = self._divide_budget(scheduler, networks, start, deadline)
-            ended_early = self._search_layers(scheduler, layer_runner, deadlines.search, exhaustive)
+            timer = self._timer(scheduler, networks, layer_runner, sandbox)
+            ended_early = self._search_layers(scheduler, timer, deadlines.search, exhaustive)
             selection = _selection(scheduler)
             with compile_pool.giving_up(deadline, has_the_cores):
-                decisions = self._compare_networks(scheduler, selection, networks, deadlines)
+                decisions = self._compare_networks(scheduler, selection, networks, layer_runner, deadlines)
             self._read_chosen_layers(scheduler, layer_runner, decisions, deadline)
         if not _warn_of_unmeasured(scheduler, exhaustive, ended_early) and self._context.energy.can_read:
             _warn_of_unread(scheduler.context, selection)
@@ -109,10 +112,6 @@ class Tuner:
         if not _warn_of_unmeasured(scheduler, exhaustive, ended_early, lost_workers):
             _warn_of_unread(scheduler.context, selection)
         return self._result(scheduler, selection, self._decide_all_by_layers(selection), ended_early)
-
-    def _layer_runner(self, compile_pool: CompilePool, thread_pool: ThreadPool) -> LayerRunner:
-        context = self._context
-        return LayerRunner(compile_pool, thread_pool, self._workload.cold_floats, context.seed, context.energy)
 
     def _measure_peak_rates(self, thread_pool: ThreadPool, cache: CodeCache) -> None:
         """Store the machine's peak rates for the cost model, unless it is too busy to show them."""
@@ -136,16 +135,14 @@ class Tuner:
                 )
         return scheduler
 
-    def _time_defaults(
-        self, scheduler: TaskScheduler, compile_pool: CompilePool, thread_pool: ThreadPool
-    ) -> dict[int, _TimedNetwork]:
+    def _time_defaults(self, scheduler: TaskScheduler, sandbox: Sandbox) -> dict[int, _TimedNetwork]:
         """Build and time each section's network. Return those that run, by the section's index."""
         self._progress("compiling")
         networks = {}
         for index, section in enumerate(self._sections):
             if not section.network:
                 continue
-            runner = NetworkRunner(section.network, scheduler.context, compile_pool, thread_pool)
+            runner = NetworkRunner(section.network, scheduler.context, sandbox)
             try:
                 networks[index] = _TimedNetwork(runner, self._time_default(scheduler, runner, section))
             except BusyError as error:
@@ -183,11 +180,25 @@ class Tuner:
         _log.info("of the %.1f s left, the search may take %.1f s, given %s", end - now, deadlines.search - now, costs)
         return deadlines
 
-    def _search_layers(self, scheduler: TaskScheduler, runner: LayerRunner, deadline: float, exhaustive: bool) -> bool:
-        """Time candidates for each layer alone. Return whether the search ended before its time was up."""
+    def _timer(
+        self, scheduler: TaskScheduler, networks: dict[int, _TimedNetwork], alone: LayerRunner, sandbox: Sandbox
+    ) -> Timer:
+        """Return what times the candidates: inside a network of fixed size, unless each one's power is wanted."""
+        context = scheduler.context
+        timer: Timer = alone
+        if context.saves_energy or context.energy.reads_every_candidate:
+            return timer
         tick = functools.partial(self._show_trials, scheduler)
-        ended_early = scheduler.run(runner, deadline, tick, "exhausted" if exhaustive else "early")
-        runner.release()
+        for index, network in reversed(networks.items()):
+            section = self._sections[index]
+            if section.network and section.network.is_one_program:
+                timer = NetworkTimer(section, network.runner, network.default, timer, sandbox, context, tick)
+        return timer
+
+    def _search_layers(self, scheduler: TaskScheduler, timer: Timer, deadline: float, exhaustive: bool) -> bool:
+        """Time candidates for each layer. Return whether the search ended before its time was up."""
+        tick = functools.partial(self._show_trials, scheduler)
+        ended_early = scheduler.run(timer, deadline, tick, "exhausted" if exhaustive else "early")
         _log.info("the search measured %d candidates, of which %d failed", scheduler.measured, scheduler.failed)
         return ended_early
 
@@ -196,13 +207,16 @@ class Tuner:
         scheduler: TaskScheduler,
         selection: Selection,
         networks: dict[int, _TimedNetwork],
+        layer_runner: LayerRunner,
         deadlines: budget.Deadlines,
     ) -> list[Decision]:
         """Decide each section: on the whole network where that runs, and otherwise by its layers' times."""
+        layer_runner.release()
         compared = {}
         for done, (index, network) in enumerate(networks.items()):
             deadline = deadlines.next_comparison(len(networks) - done)
-            decision = compared[index] = self._compare_network(scheduler, selection, index, network, deadline)
+            check = functools.partial(_check, layer_runner, self._sections[index], self._context.space.target)
+            decision = compared[index] = self._compare_network(scheduler, selection, index, network, check, deadline)
             if decision:
                 network.runner.keep_code(decision.assignment)
             network.runner.keep([])
@@ -210,14 +224,20 @@ class Tuner:
         return [compared.get(index) or self._decide_by_layers(index, selection) for index in indices]
 
     def _compare_network(
-        self, scheduler: TaskScheduler, selection: Selection, index: int, network: _TimedNetwork, deadline: float
+        self,
+        scheduler: TaskScheduler,
+        selection: Selection,
+        index: int,
+        network: _TimedNetwork,
+        check: ChoiceCheck,
+        deadline: float,
     ) -> Decision | None:
         """Time the search's best against the existing plan and the default. Return None if that decides nothing."""
         section = self._sections[index]
         incumbent = self._incumbents[index]
         tick = functools.partial(self._progress, "timing the network")
         limit_ms = self._context.max_latency_ms or math.inf
-        comparison = NetworkComparison(section, network.runner, selection, tick, limit_ms)
+        comparison = NetworkComparison(section, network.runner, selection, check, tick, limit_ms)
         existing = incumbent.assignment if incumbent else None
         try:
             outcome = _retrying_without_failures(scheduler, lambda: comparison.run(network.default, existing, deadline))
@@ -287,6 +307,18 @@ def _selection(scheduler: TaskScheduler) -> Selection:
 def _layer_tasks(scheduler: TaskScheduler) -> list[Task]:
     """Return the tasks of single layers, without those of fused chains."""
     return [task for task in scheduler.tasks.values() if len(task.problem.chain) == 1]
+
+
+def _check(runner: LayerRunner, section: Section, target: Target, choices: Iterable[tuple[FusedGroup, Config]]) -> None:
+    """Check each choice alone, as a whole network's outputs can hide a fault. Raise for the first that fails."""
+    candidates = [Candidate.settle(section.problem(unit), config, target) for unit, config in choices]
+    for candidate, trial in runner.failures([each for each in candidates if each]):
+        if trial.status == DISTURBED:
+            raise BusyError(f"the machine is too busy to check the layers: {BUSY_ADVICE}")
+        config = candidate.config
+        fault = f"{config.algorithm} with {config.params} fails for {trial.problem.shape_text}, as {trial.detail}"
+        raise CandidateError(fault, trial)
+    runner.release()
 
 
 def _retrying_without_failures(scheduler: TaskScheduler, action: Callable[[], _T]) -> _T:

@@ -1,7 +1,6 @@
 """Float32 layers in int16 and int8, against ONNX Runtime's float32. For a longer run, set RANDOM_BLOCKS."""
 
 import os
-from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,15 +16,12 @@ from autotune.core.conv_shape import ConvShape
 from autotune.core.dtypes import FLOAT32, INT8, INT16, UINT8
 from autotune.core.precision import LARGEST_WORD, Narrowing
 from autotune.core.problem import Config, SizedProblem
-from autotune.files import locations
 from autotune.graph.model import load_model
 from autotune.graph.sample_inputs import SampleFeeds
-from autotune.jit.cache import CodeCache
 from autotune.jit.host import Host
 from autotune.kernels.registry import schedule
 from autotune.plan.matching import PlanMatcher
-from autotune.runtime.thread_pool import ThreadPool
-from autotune.tuning.measure.compile_pool import CompilePool
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.network import network_for
 from autotune.tuning.precision.evaluator import Evaluator
 
@@ -34,11 +30,11 @@ MOST_ERROR = {INT16: 0.01, INT8: 0.06}
 
 
 def calibrated(proto, feeds):
-    model, cache = load_model(proto), CodeCache(HOST.target, locations.code_cache())
+    model = load_model(proto)
     context = SimpleNamespace(most_threads=1, space=HOST, hardware=HOST, seed=0)
     network = network_for(model, SampleFeeds.of(model, feeds), 1)
-    with closing(ThreadPool(cache)) as thread_pool:
-        return Evaluator(network, context, CompilePool(cache, 1), thread_pool).calibrations(None, feeds)
+    with Sandbox(HOST) as sandbox:
+        return Evaluator(network, context, sandbox).calibrations(None, feeds)
 
 
 def narrowed(proto, feeds, types):

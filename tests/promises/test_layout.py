@@ -7,7 +7,7 @@ import re
 from paths import ROOT
 
 PACKAGE = ROOT / "autotune"
-SYSTEM_CALLS = {"os.fork", "os.forkpty", "ctypes.CDLL", "ctypes.cdll", "ctypes.PyDLL"}
+SYSTEM_CALLS = {"ctypes.CDLL", "ctypes.cdll", "ctypes.PyDLL"}
 TYPE_NAME = re.compile(r"_?[A-Z]\w*[a-z]\w*")  # CamelCase, which no constant is
 
 
@@ -35,9 +35,13 @@ def type_names(tree):
                 yield target
 
 
-def test_only_system_forks_or_loads_c_libraries():
+def test_only_system_loads_c_libraries():
     users = {path for path, tree in modules().items() if SYSTEM_CALLS.intersection(dotted_names(tree))}
     assert {path.partition("/")[0] for path in users} == {"system"}, users
+
+
+def test_nothing_forks():
+    assert not [path for path, tree in modules().items() if {"os.fork", "os.forkpty"}.intersection(dotted_names(tree))]
 
 
 def test_no_type_name_is_defined_twice():

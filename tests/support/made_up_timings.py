@@ -55,9 +55,10 @@ class MadeUpTimer:
     def __init__(self):
         self.measured = []
 
-    def prepare(self, candidates):
-        pass
+    def batches_at_once(self, deadline):
+        return 4
 
-    def measure(self, candidates, known, finalists):
-        self.measured += candidates
-        return [(candidate, trial(candidate)) for candidate in candidates]
+    def measure(self, batches, deadline, finalists):
+        for batch in batches:
+            self.measured += batch.candidates
+            yield [(candidate, trial(candidate)) for candidate in batch.candidates]

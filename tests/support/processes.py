@@ -1,6 +1,7 @@
 """Starting and watching other processes."""
 
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -57,3 +58,23 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def ignore_load():
+    from autotune.tuning.measure.load_monitor import LoadMonitor
+
+    LoadMonitor.share = lambda _: 1
+
+
+def ignore_load_everywhere():
+    """For a program that a test starts: whether the machine is busy must not decide the test."""
+    from autotune.system.workers import WorkerProcess
+
+    ignore_load()
+    start = WorkerProcess.start
+    WorkerProcess.start = lambda worker, prepare=None: start(worker, ignore_load)
+
+
+def call_each(pickled):
+    for function in pickle.loads(pickled):
+        function()

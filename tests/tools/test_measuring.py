@@ -17,7 +17,7 @@ from autotune import AutotuneWarning
 from autotune.core.accuracy import Distance
 from autotune.runtime import peak_rates
 from autotune.system import native
-from autotune.tools.benchmark import engines, profile
+from autotune.tools.benchmark import profile
 from autotune.tools.benchmark.race import Entrant, Length, RaceResult, race
 
 MODEL = chain(("batch", 8, 12, 12), ((16, 3), (8, 1)))
@@ -41,7 +41,7 @@ def clock(monkeypatch):
         return run(*arguments)
 
     monkeypatch.setattr(autotune.Session, "run", counted)
-    monkeypatch.setattr(engines, "time", SimpleNamespace(perf_counter=lambda: state.now))
+    monkeypatch.setattr("autotune.tuning.measure.race.time", SimpleNamespace(perf_counter=lambda: state.now))
 
 
 def test_figures_come_from_the_timed_runs_alone(clock):
@@ -83,7 +83,7 @@ def test_a_peer_that_fails_is_left_out_and_no_process_stays():
 
 def test_ratios_pair_the_rounds():
     ours, theirs = RaceResult("", [], [[1, 1, 9], [2], [10]]), RaceResult("", [], [[3], [6, 6], [10]])
-    assert theirs.ratio_to(ours) == 3
+    assert theirs.ratio_to(ours) == pytest.approx(3)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from small_models import chain
 
 import autotune
 from autotune.core.problem import Config, SizedProblem
-from autotune.core.trial import DISTURBED, ESTIMATED, Trial
+from autotune.core.trial import ESTIMATED, Trial
 from autotune.errors import AutotuneError
 from autotune.tools.study.cells import Estimate, StudyCell, outcomes
 from autotune.tuning.measure.layer_runner import LayerRunner
 from autotune.tuning.measure.network_runner import NetworkRunner
+from autotune.tuning.measure.trials import disturbed_trial
 
 MODEL = chain(layers=((16, 3), (16, 3), (16, 3), (8, 1)))
 SMALL = {"threads": 1, "candidates": 2, "repeats": 3, "db": "rows.db"}
@@ -84,8 +85,8 @@ def test_bad_requests_are_refused(options, message, tmp_path):
 
 
 def test_a_busy_machine_ends_it(monkeypatch):
-    def disturbed(_, candidates, *__):
-        return [(each, Trial(each.problem, each.config, 1, DISTURBED)) for each in candidates]
+    def disturbed(_, batches, *__):
+        return [[(each, disturbed_trial(each)) for each in batch.candidates] for batch in batches]
 
     monkeypatch.setattr(LayerRunner, "measure", disturbed)
     with pytest.raises(AutotuneError, match="too busy for a study"):

@@ -15,7 +15,7 @@ def stopped_clock(monkeypatch):
 
 @pytest.mark.parametrize(
     ("end", "run_seconds", "search_end"),
-    [(100, 0.01, 84), (100, 1, 60), (20, 1, 5.3), (100, 0, 100), (math.inf, 1, math.inf)],
+    [(100, 0.01, 84), (100, 1, 67), (20, 1, 5.3), (100, 0, 100), (math.inf, 1, math.inf)],
     ids=["what it wants", "its largest share", "the least that it needs", "no network", "no limit"],
 )
 def test_the_search_leaves_time_to_compare_networks(end, run_seconds, search_end):

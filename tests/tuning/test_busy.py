@@ -3,8 +3,8 @@
 import itertools
 import math
 import os
-import signal
-import time
+import warnings
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -16,17 +16,20 @@ from test_search import CONTEXT, FIRST
 import autotune
 from autotune import AutotuneWarning, Database, Session
 from autotune.jit.cache import CodeCache
+from autotune.jit.host import Host
 from autotune.jit.target import host_target
 from autotune.kernels.probes import FmaProbe
 from autotune.runtime import peak_rates
-from autotune.runtime.thread_pool import ThreadPool
+from autotune.runtime.thread_pool import StepTable, ThreadPool
 from autotune.store import Store
-from autotune.system import isolation
-from autotune.system.isolation import Died, isolated
+from autotune.system.workers import Died, WorkerProcess
 from autotune.tuning.groups import layer_groups
-from autotune.tuning.measure import compile_pool, layer_runner
+from autotune.tuning.measure import compile_pool
+from autotune.tuning.measure.layer_bench import LayerBench
 from autotune.tuning.measure.load_monitor import BusyError, LoadMonitor
 from autotune.tuning.measure.network_runner import NetworkRunner
+from autotune.tuning.measure.sandbox import Sandbox
+from autotune.tuning.measure.trials import disturbed_trial
 from autotune.tuning.search.history import History
 from autotune.tuning.search.task_scheduler import TaskScheduler
 
@@ -44,7 +47,7 @@ def db(tmp_path):
 
 @pytest.fixture
 def tune(tmp_path, db, monkeypatch):
-    monkeypatch.setattr(layer_runner, "_RETAKE_SECONDS", 0, raising=False)
+    monkeypatch.setattr("autotune.tuning.measure.layer_bench._RACE_SECONDS", 0)
     (tmp_path / "space.toml").write_text(SPACE)
     usual = {"threads": 1, "budget": 3000, "db": db.path, "space": tmp_path / "space.toml", "algorithms": "gemm,direct"}
     return lambda model=SMALL, **options: autotune.tune(model, **usual | options)
@@ -92,50 +95,53 @@ def test_tuning_under_real_load_stores_no_figure_and_gives_a_usable_plan(real_lo
     assert error(Session(model, plan).run(None, feed)[0], expected(model, feed)) < 1e-5
 
 
-def test_a_child_that_is_starved_or_stopped_is_not_blamed(real_load):
-    def spin(_):
-        while True:
-            pass
-
-    for work in spin, lambda _: os.kill(os.getpid(), signal.SIGSTOP):
+def test_a_worker_that_is_starved_is_not_blamed(real_load, real_workers):
+    with closing(WorkerProcess()) as worker:
+        process = worker.call(os.getpid)
         with crowded(), pytest.raises(Died) as caught:
-            isolated(work, 0.3)
-        assert caught.value.status == "disturbed"
+            os.sched_setaffinity(process, os.sched_getaffinity(0))
+            worker.call(exec, "while True: pass", timeout_s=0.5)
+    assert caught.value.status == "disturbed"
 
 
 def test_a_timeout_under_load_bans_nothing(tune, db, monkeypatch):
     def starved(*_):
-        raise Died("disturbed", "it got no processor time", 0)
+        raise Died("disturbed", "it got no processor time")
 
     with monkeypatch.context() as patch, pytest.warns(AutotuneWarning, match="busy"):
-        patch.setattr(layer_runner, "isolated", starved)
+        patch.setattr(LayerBench, "fault", starved)
+        patch.setattr("autotune.tuning.measure.network_programs._OneProgram.warm_up", starved)
         tune()
     assert statuses(db) == ["disturbed"] * 2
     tune()
     assert statuses(db)[2:] == ["ok"] * 2
-    monkeypatch.setattr(compile_pool, "isolated", starved)
-    with pytest.raises(BusyError, match="too busy to run the compiler"):
-        compile_pool.CompilePool(CodeCache(host_target()), 1).compile([FmaProbe(17)])
+    monkeypatch.setattr(compile_pool, "compiled", starved)
+    with pytest.raises(BusyError, match="too busy to run the compiler"), Sandbox(Host.detect()) as sandbox:
+        sandbox.compile_pool.compile([FmaProbe(17)])
 
 
-def test_a_disturbed_round_is_taken_again_and_left_out(tune, db, monkeypatch):
-    turns, times_ms = itertools.count(), layer_runner.StepTable.times_ms
+@pytest.mark.parametrize("is_in_network", [False, True])
+def test_a_disturbed_round_is_taken_again_and_left_out(tune, db, monkeypatch, is_in_network):
+    turns, times_ms = itertools.count(), StepTable.times_ms
     state = {"share": 1}
 
-    def share(_):
-        return state["share"]
-
     def slow_every_other_time(step_table):
-        state["share"] = 0.1 if next(turns) % 2 else 1
         return times_ms(step_table) * 0 + (1000 if state["share"] < 1 else 1)
 
-    monkeypatch.setattr(
-        layer_runner, "StepTable", type("StepTable", (layer_runner.StepTable,), {"times_ms": slow_every_other_time})
-    )
-    monkeypatch.setattr(layer_runner, "_RETAKE_SECONDS", math.inf, raising=False)
-    monkeypatch.setattr(LoadMonitor, "share", share)
-    tune(algorithms="direct")
-    assert db.sql("SELECT status, time_ms, spread FROM measurements") == [{"status": "ok", "time_ms": 1, "spread": 0}]
+    def enter(monitor):
+        state["share"] = monitor.given = 0.1 if next(turns) % 2 else 1
+        return monitor
+
+    if not is_in_network:
+        monkeypatch.setattr("autotune.tuning.measure.network_timer._MOST_FAILURES", 0)
+    monkeypatch.setattr(StepTable, "times_ms", slow_every_other_time)
+    monkeypatch.setattr(LoadMonitor, "__enter__", enter)
+    monkeypatch.setattr(LoadMonitor, "share", lambda monitor: monitor.given)
+    with warnings.catch_warnings(action="ignore"):  # every round of two programs is disturbed
+        tune(algorithms="direct")
+    [row] = db.sql("SELECT status, time_ms, spread FROM measurements")
+    assert (row["status"], row["spread"]) == ("ok", 0)
+    assert row["time_ms"] < 10
 
 
 def test_a_disturbed_final_race_changes_no_plan_and_claims_no_time(tune, monkeypatch):
@@ -157,12 +163,11 @@ class BusyTimer(MadeUpTimer):
         super().__init__()
         self.disturbed_batches = disturbed_batches
 
-    def measure(self, candidates, known, finalists):
-        found = super().measure(candidates, known, finalists)
-        self.disturbed_batches -= 1
-        if self.disturbed_batches < 0:
-            return found
-        return [(each, replace(row, status="disturbed", time_ms=None)) for each, row in found]
+    def measure(self, batches, deadline, finalists):
+        for found in super().measure(batches, deadline, finalists):
+            self.disturbed_batches -= 1
+            is_disturbed = self.disturbed_batches >= 0
+            yield [(each, disturbed_trial(each)) for each, _ in found] if is_disturbed else found
 
 
 @pytest.mark.parametrize(("disturbed_batches", "is_finished"), [(5, True), (math.inf, False)])
@@ -189,14 +194,3 @@ def test_the_tuner_uses_no_time_below_the_least_that_was_measured():
     for candidate, row in zip(candidates, rows, strict=True):
         record.add(candidate, row)
     assert min(map(record.time_ms, rows)) == pytest.approx(1.0)
-
-
-def test_a_child_closes_only_the_descriptors_that_are_open(monkeypatch):
-    def is_open(descriptor):
-        return os.path.exists(f"/dev/fd/{descriptor}")
-
-    monkeypatch.setattr(os, "sysconf", lambda _: 2**30)
-    # As where the kernel has no call for a range, and Python tries each number.
-    monkeypatch.setattr(os, "closerange", lambda low, high: time.sleep((high - low) * 1e-7))
-    with open(os.devnull) as file:
-        assert isolation.isolated(lambda _: [is_open(2), is_open(file.fileno())], 30) == [True, False]

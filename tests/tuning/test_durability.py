@@ -46,9 +46,9 @@ PHASES = {
 TUNER = """
 import os, pkgutil, sys, threading
 from autotune.cli import main
-from autotune.tuning.measure.load_monitor import LoadMonitor
+from processes import ignore_load_everywhere
 
-LoadMonitor.share = lambda _: 1  # whether the machine is busy must not decide the tests
+ignore_load_everywhere()
 
 def before(place, action):
     module, _, name = place.replace(":", ".").rpartition(".")

@@ -76,7 +76,8 @@ class Selection:
 def compare(finalists, default, existing=None, objective="time", forbidden=(), limit_ms=math.inf, seed=0):
     runner = MadeUpRunner()
     runner.random = np.random.default_rng(seed)
-    comparison = NetworkComparison(SECTION, runner, Selection(finalists, forbidden, objective), lambda: None, limit_ms)
+    selection = Selection(finalists, forbidden, objective)
+    comparison = NetworkComparison(SECTION, runner, selection, list, lambda: None, limit_ms)
     return comparison.run(runner.race([default], 0, None)[0], existing, math.inf)
 
 
@@ -92,6 +93,14 @@ def test_a_tie_keeps_the_default():
     assert outcome.winner.assignment == assignment(1000, 500)
     assert outcome.verdict.margin.low < 0 < outcome.verdict.margin.high
     assert verdict_line(outcome.verdict, "time").startswith("The default stays, as no gain is sure")
+
+
+def test_a_tie_keeps_the_layers_whose_gain_is_sure():
+    outcome = compare([assignment(999, 4)], assignment(1000, 5))
+    assert outcome.winner.assignment == assignment(1000, 4)
+    assert (outcome.verdict.sure_layers, outcome.verdict.margin.is_win) == (1, False)
+    assert outcome.verdict.layers_margin.low < 0.25 < outcome.verdict.layers_margin.high
+    assert verdict_line(outcome.verdict, "time").startswith("The gain is sure in 1 layer, whose time changes by -")
 
 
 def test_an_existing_plan_changes_only_where_it_is_clearly_beaten():

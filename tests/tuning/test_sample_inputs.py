@@ -1,5 +1,6 @@
 """Tuning, checking, profiling and timing on sample feeds, and on models of several regions."""
 
+import functools
 import json
 import os
 import warnings
@@ -10,19 +11,20 @@ import numpy as np
 import onnx
 import pytest
 from commands import command, refusal, rows
+from faulty_code import spoil
 from handmade import assert_close, oracle
 from region_models import FREE, branching, looping, selecting, selection
 from small_models import chain, image
 
 import autotune
+from autotune.costmodel.candidates import Candidate
 from autotune.errors import AutotuneWarning
 from autotune.graph.model import load_model
 from autotune.graph.sample_inputs import SampleFeeds, read_samples
 from autotune.graph.size_mix import SizeMix
+from autotune.jit.target import host_target
 from autotune.runtime.program import Program
 from autotune.session.model_code import ModelCode
-from autotune.system.isolation import Died
-from autotune.tuning.measure.network_programs import ProgramBuilder
 
 FREE_CHAIN = chain(FREE, ((16, 3), (8, 1)))
 SIDES = (6, 9), (12, 12), (20, 16)
@@ -113,20 +115,17 @@ def test_each_branch_that_the_samples_take_is_tuned_and_timed():
     assert_serves(plan, feeds)
 
 
-def test_a_crash_inside_a_body_is_charged_to_its_layer(monkeypatch):
+def test_a_crash_inside_a_body_is_charged_to_its_layer(real_workers):
     saved(looping(), [BRIGHT])
-    crashed = []
-
-    def first_choice_crashes(self, program, feed, beats):
-        crashed.append(program.assignment)
-        if program.assignment == crashed[0]:
-            raise Died("crashed", "it was made to", [bool(part.config) for part in program.parts].index(True))
-
-    monkeypatch.setattr(ProgramBuilder, "_run_isolated", first_choice_crashes)
+    [default] = autotune.tune("m.onnx", inputs="feeds", threads=1, budget=0, db="t.db").layers
+    schedule = Candidate.settle(default.problem, default.config, host_target()).schedule
+    real_workers.append(
+        functools.partial(spoil, setattr, default.algorithm, "crashed", lambda each, _: each == schedule)
+    )
     with pytest.warns(AutotuneWarning) as notes:
         [layer] = autotune.tune("m.onnx", inputs="feeds", threads=1, budget=1, db="t.db").layers
     assert any("fails in layer 'again'" in str(note.message) for note in notes)
-    assert layer.config != crashed[0][(0,)]
+    assert layer.config != default.config
 
 
 def test_layers_after_a_shape_that_depends_on_data_are_entries():

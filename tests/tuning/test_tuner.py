@@ -6,6 +6,7 @@ from dataclasses import astuple, replace
 
 import numpy as np
 import pytest
+from faulty_code import spoil
 from handmade import Net
 from onnx import helper
 from small_models import chain, error, expected, image, model_of
@@ -20,6 +21,7 @@ from autotune.kernels.registry import ALGORITHMS
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import Store
 from autotune.system import native
+from autotune.tuning.measure.layer_bench import LayerBench
 from autotune.tuning.measure.network_runner import NetworkRunner
 from autotune.tuning.measure.verify import Fixture
 from autotune.tuning.search import task_scheduler
@@ -195,10 +197,11 @@ def time_networks_by(monkeypatch, layer_ms, noise=0.03):
     """In a whole network, a layer takes `layer_ms(config)`. The machine drifts widely from round to round."""
     random, rounds = np.random.default_rng(0), 100
 
-    def race(self, assignments, deadline, tick):
+    def race(self, assignments, *_):
         drift, timings = np.exp(random.normal(0, 0.3, (rounds, 1))), []
-        for program in dict.fromkeys(map(self.build, assignments)):
-            true_ms = [layer_ms(program.assignment[part.unit]) if part.unit else 0.01 for part in program.parts]
+        for program in dict.fromkeys(self.build(*assignments)):
+            parts = program.outline.parts
+            true_ms = [layer_ms(program.assignment[part.unit]) if part.unit else 0.01 for part in parts]
             timings.append(self._timing(program, drift * true_ms * random.normal(1, noise, (rounds, len(true_ms)))))
         return timings
 
@@ -238,38 +241,60 @@ def test_an_existing_plan_stands_only_where_this_run_could_have_chosen_it(tune, 
         assert (new.sizes != old.sizes, len(new.layers), new.machine) == (True, 2, old.machine)
 
 
-def spoil(monkeypatch, is_spoilt):
-    """Those candidates do only the first of their work items."""
-    fault = Fixture.fault
-
-    def spoilt(self, packings, steps, *rest):
-        if is_spoilt(packings[0]):
-            steps = [*steps[:-1], replace(steps[-1], items=1)]
-        return fault(self, packings, steps, *rest)
-
-    monkeypatch.setattr(Fixture, "fault", spoilt)
-
-
 def test_a_wrong_candidate_is_stored_and_neither_timed_chosen_nor_tried_again(tune, rows, monkeypatch):
-    spoil(monkeypatch, lambda packing: "winograd" in type(packing).__module__)
+    spoil(monkeypatch.setattr, "im2col", "wrong_result")
     for _ in range(2):
-        plan = tune(algorithms="winograd,im2col")
-        assert {(layer.algorithm, layer.runner_up) for layer in plan.layers} == {("im2col", None)}
+        plan = tune(algorithms="gemm,im2col")
+        assert {(layer.algorithm, layer.runner_up) for layer in plan.layers} == {("gemm", None)}
         found = sorted(rows("algorithm, status, time_ms IS NULL, detail LIKE '%result is off%'"))
-        assert found == [("im2col", "ok", 0, 0), ("winograd", "wrong_result", 1, 1)]
+        assert found == [("gemm", "ok", 0, 0), ("im2col", "wrong_result", 1, 1)]
     with pytest.raises(AutotuneError, match=r"every candidate for 1x16x12x12->16 .* failed"):
-        tune(algorithms="winograd")
+        tune(algorithms="im2col")
 
 
-def test_an_algorithm_whose_favourite_fails_gets_another_try(tune, rows, monkeypatch, tmp_path):
-    fault, mark = Fixture.fault, tmp_path / "has failed"
-    monkeypatch.setattr(Fixture, "fault", lambda *given: fault(*given) if mark.exists() else mark.touch() or "wrong")
+def test_a_fault_that_the_network_s_outputs_hide_keeps_a_candidate_out_of_the_plan(tune, rows, monkeypatch):
+    spoil(monkeypatch.setattr, "im2col", "wrong_result")
+    monkeypatch.setattr(NetworkRunner, "largest_error", lambda *_: 0.0)
+    time_networks_by(monkeypatch, lambda config: 0.5 if config.algorithm == "im2col" else 1)
+    with pytest.warns(AutotuneWarning, match="im2col .* fails for 1x16x12x12->16 .* result is off"):
+        plan = tune(algorithms="gemm,im2col")
+    assert {layer.algorithm for layer in plan.layers} == {"gemm"}
+    assert ("im2col", "wrong_result") in rows("algorithm, status")
+
+
+def test_many_layers_are_timed_on_each_pass_and_each_is_known_by_its_own_time(tune, monkeypatch):
+    model = chain((1, 16, 12, 12), ((16, 3), (24, 3), (32, 3), (40, 3)))
+    best = {16: "gemm", 24: "im2col", 32: "direct", 40: "winograd"}
+    random, heats = np.random.default_rng(0), []
+
+    def race(self, assignments, *_):
+        heats.append(len(assignments))
+        timings = []
+        for program in dict.fromkeys(self.build(*assignments)):
+            parts = program.outline.parts
+            is_best = [p.config and p.config.algorithm == best[p.problem.shape.out_channels] for p in parts]
+            pace = random.uniform(1, 1.1, (12, 1))
+            timings.append(self._timing(program, pace * np.where(is_best, 0.8, 1)))
+        return timings
+
+    monkeypatch.setattr(NetworkRunner, "race", race)
+    monkeypatch.setattr(LayerBench, "race", lambda *_: pytest.fail("a layer was timed alone"))
+    plan = tune(model)
+    assert [layer.algorithm for layer in plan.layers] == list(best.values())
+    assert [layer.margin for layer in plan.layers] == pytest.approx([0.25] * 4, abs=0.06)
+    assert heats[:2] == [1, 4]
+
+
+def test_an_algorithm_whose_favourite_fails_gets_another_try(tune, rows, monkeypatch):
+    spoilt = []
+    spoil(monkeypatch.setattr, "im2col", "wrong_result", lambda each, _: spoilt.append(each) or each == spoilt[0])
     tune(space=SPACE.replace("rows = 24", "rows = [24, 48]"), algorithms="im2col", budget=AMPLE)
     assert rows("status") == [("wrong_result",), ("ok",)]
 
 
 def test_layers_run_apart_if_their_chain_always_fails(tune, monkeypatch):
     fault, net = Fixture.fault, Net()
+    monkeypatch.setattr("autotune.tuning.measure.network_timer._MOST_FAILURES", 0)
     monkeypatch.setattr(Fixture, "fault", lambda self, *rest: "no" if len(self.layers) > 1 else fault(self, *rest))
     model = net.model(net.conv(net.conv(net.input(1, 16, 8, 8), 16, 16, group=16), 16, 8, 1))
     space = 'direct = {tile = "4x2", last_tile = "4x2", block = 4, panels = 0, pixels = 4, rows = 2, channels = 16}'

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from autotune.cli.output.plan import machine_line, network_line, precision_lines
+from autotune.tuning.measure.paired import Margin
 from autotune.tuning.result import TuningResult
 from autotune.tuning.select.end_to_end import Verdict
 
@@ -14,7 +15,7 @@ def summary(outcome: TuningResult, path: str, model: str, names_machine: bool = 
     for size, verdict in zip(outcome.plan.sizes, outcome.verdicts, strict=True):
         yield network_line(size)
         if verdict:
-            yield verdict_line(verdict, outcome.plan.objective)
+            yield from verdict_line(verdict, outcome.plan.objective).splitlines()
     yield from precision_lines(outcome.plan)
     for op_type, share in outcome.numpy_shares.items():
         yield f"{op_type} runs in NumPy and takes {share:.0%} of the time"
@@ -35,11 +36,18 @@ def verdict_line(verdict: Verdict, objective: str) -> str:
     margin = verdict.margin
     if margin is None:
         return f"Nothing was gained: no layer has a clearly better choice than the {baseline}'s"
-    gain = margin.reversed()
-    span = "95% interval" if margin.has_interval else "range"
-    doubt = f"{span} {gain.low:+.1%} to {gain.high:+.1%}, from {margin.rounds} rounds"
-    change = f"changes the {objective} by {gain.median:+.1%} against the {baseline} ({doubt})"
+    change = f"changes the {objective} by {_change(margin, f' against the {baseline}')}"
     if margin.is_win:
         return f"The gain is sure: this plan {change}"
+    if verdict.layers_margin:
+        layers = "1 layer" if verdict.sure_layers == 1 else f"{verdict.sure_layers} layers"
+        sure = f"The gain is sure in {layers}, whose time changes by {_change(verdict.layers_margin)}"
+        return f"{sure}\nThe whole network is too close to call: this plan {change}"
     reason = "it is better" if margin.is_loss else "no gain is sure" if margin.has_interval else "rounds were too few"
     return f"The {baseline} stays, as {reason}: the search's best {change}"
+
+
+def _change(margin: Margin, against: str = "") -> str:
+    gain = margin.reversed()
+    span = "95% interval" if margin.has_interval else "range"
+    return f"{gain.median:+.1%}{against} ({span} {gain.low:+.1%} to {gain.high:+.1%}, from {margin.rounds} rounds)"

@@ -4,7 +4,7 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
 from pathlib import Path
@@ -27,7 +27,7 @@ from autotune.session.model_code import ModelCode
 from autotune.session.session import Session
 from autotune.system import native
 from autotune.system.affinity import CpuList, pinned
-from autotune.tools.benchmark.engines import OURS, PEERS, timed, timed_stream
+from autotune.tools.benchmark.engines import OURS, PEERS
 from autotune.tools.benchmark.race import (
     Entrant,
     Length,
@@ -37,6 +37,7 @@ from autotune.tools.benchmark.race import (
     stream_turns,
     stream_warmup,
 )
+from autotune.tuning.measure.race import Race, elapsed_ms
 
 DEFAULT_SECONDS = 3
 DEFAULT_WARMUP = 3
@@ -82,17 +83,31 @@ def bench(
             session._compile(feeds[0])
             run = functools.partial(session.run, None, feeds[0])
             with asking_for_samples(inputs is None):
-                times_ms = timed(run, length.warmup, length.runs or 1, length.seconds or 0)
+                times_ms = _time_alone(run, length)
     return [_row(OURS, __version__, loaded_model.threads, _batches(feeds, length, len(times_ms)), times_ms)]
 
 
+def _time_alone(run: Callable[[], object], length: Length) -> list[float]:
+    for _ in range(length.warmup):
+        run()
+    alone = Race[Callable[[], object], float]([run], fewest=1)
+    left_ms = 1e3 * (length.seconds or math.inf)
+    for _ in alone.rounds(most=length.runs or math.inf):
+        time_ms = elapsed_ms(run)
+        alone.record({run: time_ms})
+        if (left_ms := left_ms - time_ms) <= 0:
+            break
+    return alone.results(run)
+
+
 def _time_stream(session: Session, feeds: Sequence[Feed], length: Length) -> list[float]:
-    run = functools.partial(session.run, None)
+    runs = [functools.partial(session.run, None, feed) for feed in feeds]
     session._prepare()
-    timed_stream(run, [feeds[number] for number in stream_warmup(len(feeds), length)])
+    for number in stream_warmup(len(feeds), length):
+        runs[number]()
     times_ms: list[float] = []
     for turn in stream_turns(len(feeds), length, lambda: sum(times_ms)):
-        times_ms.extend(timed_stream(run, [feeds[number] for number in turn]))
+        times_ms.extend(elapsed_ms(runs[number]) for number in turn)
     return times_ms
 
 

@@ -1,10 +1,12 @@
 """`autotune.profile`: where a model's time goes, beside what the machine's measured limits allow."""
 
 import functools
+import operator
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +33,7 @@ from autotune.system.affinity import CpuList, pinned
 from autotune.tools.benchmark.bench import DEFAULT_WARMUP, checked_length
 from autotune.tools.benchmark.race import Length
 from autotune.tools.benchmark.trace import chrome_trace, traced_runs
+from autotune.tuning.measure.race import Race, elapsed_ms
 
 _TRACED_RUNS = 3
 _SIZE_POWERS = 18, 27  # of the bytes that a bandwidth is measured on
@@ -154,14 +157,12 @@ def _alternate(
     """Each part's time in each profiled run, and the times of the unprofiled runs between them."""
     for _ in range(length.warmup):
         run()
-    profiled, plain = [], list[float]()
-    deadline = time.perf_counter() + (length.seconds or 0)
-    while len(plain) < (length.runs or length.rounds) or time.perf_counter() < deadline:
-        profiled.append(run_profiled())
-        start = time.perf_counter()
-        run()
-        plain.append(1e3 * (time.perf_counter() - start))
-    return np.array(profiled), np.array(plain)
+    race = Race[Callable[[], Any], Any](
+        [run_profiled, functools.partial(elapsed_ms, run)], length.runs or length.rounds
+    )
+    race.run(operator.call, deadline=time.perf_counter() + (length.seconds or 0))
+    profiled, plain = (np.array(race.results(entrant)) for entrant in race.running)
+    return profiled, plain
 
 
 def _typical(times: np.ndarray) -> np.ndarray:

@@ -10,8 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
@@ -27,6 +26,8 @@ from autotune.errors import AutotuneError, warn
 from autotune.system import native
 from autotune.tools.benchmark import engines
 from autotune.tools.benchmark.engines import OURS, PEERS, Case
+from autotune.tuning.measure.paired import Margin
+from autotune.tuning.measure.race import Race
 
 _TURN_SECONDS = 0.1
 _PAUSE_SECONDS = 0.02
@@ -65,8 +66,8 @@ class RaceResult:
 
     def ratio_to(self, other: "RaceResult") -> float:
         """The median ratio of the times, paired round by round, which takes out the machine's drift."""
-        pairs = zip(self.turns_ms, other.turns_ms, strict=True)
-        return float(np.median([np.median(ours) / np.median(theirs) for ours, theirs in pairs]))
+        ours, theirs = (np.log([np.median(turn) for turn in each.turns_ms]) for each in (self, other))
+        return 1 + Margin.of(ours, theirs).median
 
     def error_from(self, other: "RaceResult") -> float:
         """The error of the output that is furthest from the other engine's."""
@@ -98,12 +99,14 @@ def race(
     with _loaded(entrants, model, [feed], outputs, threads, cpus) as running:
         _each(running, lambda contestant: contestant.keep_outputs([0]))
         _each(running, lambda contestant: contestant.ask({"repeat": [length.warmup, 0, 0]}))
-        number = 0
-        while turn := _turn(length, [each.result for each in running.values()], number):
-            runs, seconds = turn
-            # An untimed run comes first, to warm the caches again after the others' turns.
-            _each(running, methodcaller("turn", {"repeat": [1, runs, seconds]}), first=number)
-            number += 1
+
+        def questions() -> Iterator[object]:
+            for done in itertools.count():
+                if not (turn := _turn(length, [each.result for each in running.values()], done)):
+                    return
+                yield {"repeat": [1, *turn]}  # an untimed run comes first, to warm the caches after the others' turns
+
+        _race(running, questions())
     return {label: contestant.result for label, contestant in running.items()}
 
 
@@ -123,8 +126,7 @@ def race_stream(
             return min(sum(each.result.times_ms) for each in running.values())
 
         _each(running, methodcaller("ask", {"stream": stream_warmup(len(feeds), length)}))
-        for number, turn in enumerate(stream_turns(len(feeds), length, spent_ms)):
-            _each(running, methodcaller("turn", {"stream": turn}), first=number)
+        _race(running, ({"stream": turn} for turn in stream_turns(len(feeds), length, spent_ms)))
         compared = range(0, len(feeds), math.ceil(len(feeds) / _MOST_COMPARED))
         _each(running, lambda contestant: contestant.keep_outputs(compared))
     return {label: contestant.result for label, contestant in running.items()}
@@ -184,11 +186,18 @@ def _loaded(
         yield running
 
 
-def _each(running: dict[str, "_Contestant"], action: Callable[["_Contestant"], object], first: int = 0) -> None:
-    """Have each contestant act, starting with the one at place `first`. A peer that fails is removed."""
-    labels = deque(running)
-    labels.rotate(-first)
-    for label in labels:
+def _race(running: dict[str, "_Contestant"], questions: Iterable[object]) -> None:
+    """Take a round for each question."""
+    rounds = Race[str, None](running, fewest=0).rounds()
+    for question, order in zip(questions, rounds, strict=False):
+        _each(running, methodcaller("turn", question), order)
+
+
+def _each(
+    running: dict[str, "_Contestant"], action: Callable[["_Contestant"], object], order: Sequence[str] = ()
+) -> None:
+    """Have each contestant act. A peer that fails is removed."""
+    for label in [label for label in order or running if label in running]:
         try:
             action(running[label])
         except AutotuneError as error:

@@ -1,5 +1,6 @@
 """Giving every algorithm the same number of candidates on a problem, and then racing their best ones."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -10,12 +11,13 @@ from autotune.costmodel.candidates import Candidate
 from autotune.costmodel.space import STAND_IN
 from autotune.kernels.registry import refusal
 from autotune.tools.study.cells import StudyCell
+from autotune.tuning.batches import CandidateBatch, Measured, Timer
 from autotune.tuning.context import BUSY_ADVICE, TuningContext
 from autotune.tuning.measure.load_monitor import BusyError
 from autotune.tuning.search.acquisition import SearchPolicy
 from autotune.tuning.search.calibrator import Calibrator
 from autotune.tuning.search.task import Task
-from autotune.tuning.search.task_scheduler import Timer, TrialStore
+from autotune.tuning.search.task_scheduler import TrialStore
 
 _TIME = OBJECTIVES["time"]
 _BATCH_SIZE = 4
@@ -50,11 +52,10 @@ class LayerStudy:
                 task = Task(problem, replace(self._context, space=space), calibrator)
                 policies[task] = SearchPolicy(task)
             while batches := self._next_batches(policies, candidates):
-                self._timer.prepare([candidate for batch in batches.values() for candidate in batch])
-                for task, batch in batches.items():
-                    self._progress(f"searching shape {number} of {len(self.cells)}")
-                    for candidate, trial in self._measure(batch, task.history.reference(batch[0].config.threads)):
-                        task.add(candidate, trial)
+                self._progress(f"searching shape {number} of {len(self.cells)}")
+                tasks = {candidate: task for task, batch in batches.items() for candidate in batch.everyone}
+                for candidate, trial in self._measure(list(batches.values())):
+                    tasks[candidate].add(candidate, trial)
             for cell, task in zip(cells.values(), policies, strict=True):
                 cell.candidates = len(task.timed())
                 ranking = task.ranking(_TIME) if task.is_measured else []
@@ -67,12 +68,15 @@ class LayerStudy:
                 self._progress(f"repeat {number} of {repeats}")
                 self._race(problem, [cell for cell in cells.values() if cell.best])
 
-    def _next_batches(self, policies: dict[Task, SearchPolicy], candidates: int) -> dict[Task, list[Candidate]]:
+    def _next_batches(self, policies: dict[Task, SearchPolicy], candidates: int) -> dict[Task, CandidateBatch]:
         counts = {task: min(_BATCH_SIZE, candidates - len(task.trials)) for task in policies}
         batches = {
             task: policies[task].propose(count, _TIME, everything=True) for task, count in counts.items() if count > 0
         }
-        return {task: batch for task, batch in batches.items() if batch}
+        threads = self._context.most_threads
+        return {
+            task: CandidateBatch(batch, task.history.reference(threads)) for task, batch in batches.items() if batch
+        }
 
     def _race(self, problem: SizedProblem, cells: Sequence[StudyCell]) -> None:
         target = self._context.space.target
@@ -81,7 +85,7 @@ class LayerStudy:
         }
         trials: dict[Candidate, Trial] = {}
         while len(trials) < len(entrants):
-            trials = dict(self._measure(list(entrants), None, are_finalists=True))
+            trials = dict(self._measure([CandidateBatch(list(entrants))], are_finalists=True))
         for candidate, trial in trials.items():
             cell = entrants[candidate]
             if trial.status == "ok":
@@ -90,11 +94,9 @@ class LayerStudy:
                 cell.best, cell.repeats = None, []
                 cell.failure = f"its best candidate failed in a repeat ({trial.status})"
 
-    def _measure(
-        self, candidates: Sequence[Candidate], reference: tuple[Candidate, Trial] | None, are_finalists: bool = False
-    ) -> list[tuple[Candidate, Trial]]:
+    def _measure(self, batches: Sequence[CandidateBatch], are_finalists: bool = False) -> list[Measured]:
         """Without those that were disturbed."""
-        results = list(self._timer.measure(candidates, reference, are_finalists))
+        results = [pair for measured in self._timer.measure(batches, math.inf, are_finalists) for pair in measured]
         sound = [(candidate, trial) for candidate, trial in results if trial.status != DISTURBED]
         self._disturbed = self._disturbed + 1 if len(sound) < len(results) else 0
         if self._disturbed == _MOST_DISTURBED:

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
 
@@ -15,13 +15,10 @@ from autotune.costmodel.space import STAND_IN, SpaceLike
 from autotune.energy import meters
 from autotune.energy.estimate import MOST_ROWS
 from autotune.errors import AutotuneError, warn
-from autotune.files import locations
 from autotune.files.access import StrPath
 from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
-from autotune.jit.cache import CodeCache
 from autotune.jit.host import Host
-from autotune.runtime.thread_pool import ThreadPool
 from autotune.system import limits, native
 from autotune.system.affinity import CpuList, pinned
 from autotune.tools.study.cells import StudyCell, fastest
@@ -29,10 +26,10 @@ from autotune.tools.study.figure import check_drawable, draw
 from autotune.tools.study.layers import LayerStudy, contenders
 from autotune.tools.study.rows import BEST_OF, layer_rows, network_rows
 from autotune.tuning.context import BUSY_ADVICE, TuningContext
-from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.layer_runner import LayerRunner
 from autotune.tuning.measure.load_monitor import BusyError
 from autotune.tuning.measure.network_runner import NetworkRunner
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.options import CheckedOptions, TuningOptions, listed_algorithms, listed_sizes, listed_spaces
 from autotune.tuning.progress import running
 from autotune.tuning.workload import Section
@@ -119,9 +116,8 @@ def study(
         if progress:
             print(_forecast(section, context, candidates, repeats), file=sys.stderr)
         tick = stack.enter_context(running(started, math.inf, progress, "studying"))
-        compile_pool = CompilePool(CodeCache(host.target, locations.code_cache()), host.machine.cores)
-        thread_pool = stack.enter_context(closing(ThreadPool(compile_pool.cache)))
-        timer = LayerRunner(compile_pool, thread_pool, checked.workload.cold_floats, context.seed, context.energy)
+        sandbox = stack.enter_context(Sandbox(host))
+        timer = LayerRunner(sandbox, checked.workload.cold_floats, context.seed, context.energy)
         layers = LayerStudy((problem for _, problem in section.layers), context, timer, store, tick)
         layers.search(candidates)
         layers.repeat(repeats)
@@ -131,7 +127,7 @@ def study(
             draw(rows, figure, f"{host.machine.cpu} ({host.machine.isa}), threads: {most_threads}")
         if section.network:
             try:
-                runner = NetworkRunner(section.network, context, compile_pool, thread_pool)
+                runner = NetworkRunner(section.network, context, sandbox)
                 rows += _whole_network(runner, _assignments(section, layers.cells, context), tick)
             except AutotuneError as error:
                 warn(f"the whole network is left out, as it could not be timed: {error}")

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,18 +21,15 @@ from autotune.core.trial import Trial
 from autotune.costmodel.hardware import Hardware
 from autotune.energy import meters
 from autotune.errors import AutotuneError, collected_warnings
-from autotune.files import locations
-from autotune.jit.cache import CodeCache
 from autotune.jit.host import Host
 from autotune.kernels.registry import ALGORITHMS
-from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import rows
 from autotune.system import native, sysfs
 from autotune.tuning.context import TuningContext
 from autotune.tuning.groups import LayerGroup
-from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.layer_runner import LayerRunner
 from autotune.tuning.measure.probing import quiet_peak_rates
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.search.task_scheduler import Stop, TaskScheduler
 
 Message = dict[str, Any]
@@ -63,7 +60,7 @@ class _Cancelled(Exception):
 
 
 def release() -> str:
-    """Return the version of the package and its algorithms, in which a client and its compile_pool must agree."""
+    """Return the version of the package and its algorithms, in which a client and its workers must agree."""
     return f"{__version__} ({', '.join(f'{name} {each.version}' for name, each in ALGORITHMS.items())})"
 
 
@@ -130,18 +127,17 @@ def _tune(job: ShardJob, tell: Callable[[Message], None], tick: Callable[[], Non
             raise AutotuneError("its clock or its cores have changed")
         stack.enter_context(threadpool_limits(1))
         gauge = stack.enter_context(meters.gauge_for(job.meter, job.rails))
-        compile_pool = CompilePool(CodeCache(target, locations.code_cache()), machine.cores)
-        thread_pool = stack.enter_context(closing(ThreadPool(compile_pool.cache)))
+        sandbox = stack.enter_context(Sandbox(Host(target, machine)))
         known = job.limits
         if not known:
-            known = quiet_peak_rates(machine, thread_pool, compile_pool.cache)
+            known = quiet_peak_rates(machine, sandbox.local.thread_pool, sandbox.cache)
             if known:
                 tell({"limits": asdict(known)})
         context = replace(
             context, hardware=Hardware.of(machine, target, known), energy=context.energy.with_gauge(gauge)
         )
         scheduler = TaskScheduler(job.layer_groups, context, _Relay(machine, job.earlier, tell))
-        runner = LayerRunner(compile_pool, thread_pool, job.cold_floats, context.seed, context.energy)
+        runner = LayerRunner(sandbox, job.cold_floats, context.seed, context.energy)
         return scheduler.run(runner, deadline, tick, job.stop)
 
 

@@ -10,8 +10,6 @@ _SLACK = 0.08
 _SLACK_A_THREAD = 0.02
 WAKE_MS = 0.25
 _BOOKING_S = 1e-4
-# If an undisturbed round takes more tries, even those that seem so share the caches and the memory with other work.
-TRIES_A_ROUND = 3
 
 
 class BusyError(AutotuneError):

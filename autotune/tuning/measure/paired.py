@@ -53,3 +53,10 @@ def cheapest(costs: list[Column]) -> int:
     """Return the cheapest one's index, by its median distance from each round's mean, which takes out drift."""
     table = np.array(costs)
     return int(np.argmin(np.median(table - table.mean(axis=0), axis=1)))
+
+
+def surely_cheapest(costs: list[Column], incumbent: int, least_gain: float = 0) -> int:
+    """Return the cheapest one's index if it clearly beats the incumbent, and otherwise the incumbent's."""
+    best = cheapest(costs)
+    margin = Margin.of(costs[incumbent], costs[best])
+    return best if margin.is_win and margin.median > least_gain else incumbent

@@ -61,13 +61,6 @@ class Image(Guarded):
         self.pixels = self.padded[:, top : top + height, left : left + width, :channels]
         self.view = View(full[1] * full[2] * full[3], full[2] * full[3], full[3])
         self.address = memory.address(self.pixels)
-        self._geometry = shape, element, pads, spare
-
-    def move(self) -> None:
-        """Move to new memory, and keep the contents."""
-        old = self.data
-        Image.__init__(self, *self._geometry)
-        self.data[:] = old
 
 
 class Fixture:
@@ -128,15 +121,6 @@ class Fixture:
             sums = self._reference.compute(shape, values.astype(np.float64), operands.weights)
             values = operands.finished(sums, self.residual.pixels if self.residual and operands.has_residual else None)
         return values.astype(np.float32)
-
-    def prepare(self) -> None:
-        """Work out what is costly. Called before a fork, so that the parent keeps it."""
-        _ = self.expected, self.original
-
-    def renew(self) -> None:
-        """Move the tensors after a fork. Writing to the parent's pages would copy each, and break up huge ones."""
-        self.source.move()
-        self.target.move()
 
     def calls(self, steps: Sequence[Step], threads: int, weights: Sequence[int], workspace: int) -> list[Call]:
         """Bind the steps to this fixture's tensors. `weights` has the address of each layer's."""

@@ -18,10 +18,9 @@ from autotune.runtime.linking import Watches
 from autotune.runtime.memory import Arena
 from autotune.runtime.program import Program
 from autotune.runtime.regions import Workspace
-from autotune.runtime.thread_pool import ThreadPool
 from autotune.runtime.weights import PackedWeights
 from autotune.tuning.context import TuningContext
-from autotune.tuning.measure.compile_pool import CompilePool
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.network import TracedNetwork
 from autotune.tuning.precision.calibration import InputStatistics
 from autotune.tuning.precision.scoring import NamedOutputs
@@ -30,13 +29,11 @@ _KEPT_VALUES = 2**25  # of all the layers' inputs together
 
 
 class Evaluator:
-    def __init__(
-        self, network: TracedNetwork, context: TuningContext, compile_pool: CompilePool, thread_pool: ThreadPool
-    ) -> None:
+    def __init__(self, network: TracedNetwork, context: TuningContext, sandbox: Sandbox) -> None:
         self._network = network
         self._context = context
-        self._compile_pool = compile_pool
-        self._thread_pool = thread_pool
+        self._compile_pool = sandbox.compile_pool
+        self._thread_pool = sandbox.local.thread_pool
         self._weights = PackedWeights()
         self._last_programs: list[Program] = []  # they keep their weights packed for the next
 

@@ -4,7 +4,6 @@ import functools
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,20 +13,18 @@ from autotune.core.precision import NARROW_TYPES, InputScales, Narrowing, Narrow
 from autotune.core.rows import rounded
 from autotune.core.trial import ESTIMATED
 from autotune.errors import AutotuneError, warn
-from autotune.files import locations
-from autotune.jit.cache import CodeCache
+from autotune.jit.host import Host
 from autotune.plan.entries import Figures, entries
 from autotune.plan.narrowed import in_float32
 from autotune.plan.plan import Plan, PlanLayer, joined
 from autotune.plan.precision import Accuracy, Interval, Precision
 from autotune.plan.values import PlanContents
-from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import Store
 from autotune.tuning import budget
 from autotune.tuning.context import BUSY_ADVICE, TuningContext
-from autotune.tuning.measure.compile_pool import CompilePool
 from autotune.tuning.measure.network_runner import NetworkRunner
 from autotune.tuning.measure.paired import Margin
+from autotune.tuning.measure.sandbox import Sandbox
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.network import TracedNetwork
 from autotune.tuning.precision.bounds import Bounds, Metric, TopOne
@@ -74,16 +71,13 @@ class PrecisionTuner:
         self._existing = existing
         self._progress = progress
         [self._network] = workload.networks
-        self._compile_pool = CompilePool(
-            CodeCache(context.space.target, locations.code_cache()), context.hardware.machine.cores
-        )
 
     def run(self, deadline: float) -> TuningResult:
         plain = self._tune(
             self._workload, self._existing and in_float32(self._existing), budget.float32_deadline(deadline)
         )
-        with closing(ThreadPool(self._compile_pool.cache)) as self._thread_pool:
-            self._evaluator = Evaluator(self._network, self._context, self._compile_pool, self._thread_pool)
+        with Sandbox(Host(self._context.space.target, self._context.hardware.machine)) as self._sandbox:
+            self._evaluator = Evaluator(self._network, self._context, self._sandbox)
             split = self._goal.split.cut_to(budget.affordable_feeds(deadline, plain.plan.sizes[0].time_ms))
             explorer = self._explorer(plain.plan, split, deadline)
             types = explorer.run(budget.exploring_deadline(deadline))
@@ -149,12 +143,14 @@ class PrecisionTuner:
     ) -> list[Timing]:
         """`deadline` is asked once the programs are built."""
         tick = functools.partial(self._progress, "timing the types")
-        programs = []
+        built = []
         for network, plan in entrants:
             tick()
-            runner = NetworkRunner(network, self._context, self._compile_pool, self._thread_pool)
-            programs.append(runner.build(self._evaluator.matcher(plan).fitted(network.layers, network.chains)))
-        return runner.race_programs(programs, deadline(), tick)
+            runner = NetworkRunner(network, self._context, self._sandbox)
+            assignment = self._evaluator.matcher(plan).fitted(network.layers, network.chains)
+            runner.build(assignment)
+            built.append((runner, assignment))
+        return runner.race_against(built, deadline(), tick)
 
     def _tune_narrowed(
         self, plain: TuningResult, narrowings: Narrowings, accuracy: Accuracy, explorer: Explorer, deadline: float

@@ -7,9 +7,12 @@ from autotune.costmodel.analytic import Column
 from autotune.costmodel.candidates import Candidate
 from autotune.tuning.search.task import Task
 
-# A family is listed whole if, given so many standard deviations, one of its candidates may be this near the best.
+# A family is promising if, given so many standard deviations, one of its candidates may be this near the best.
 _PROMISING_STDDEVS = 2
 _PROMISING_GAP = 0.08
+# Listing a whole family takes as long as measuring a batch. So until a task has so many trials, only the candidates
+# that differ from a promising family's best in one knob are listed.
+_TRIALS_TO_LIST_FAMILIES = 16
 
 
 class SearchPolicy:
@@ -17,6 +20,7 @@ class SearchPolicy:
 
     def __init__(self, task: Task) -> None:
         self._task = task
+        self._has_skipped_some = False  # of a promising family
 
     def first_batch(self, threads: int) -> list[Candidate]:
         """Return the cost model's favourite of each algorithm that has no timing at this thread count."""
@@ -32,19 +36,31 @@ class SearchPolicy:
         """Return up to `count` untried candidates. With `everything`, none at all means that the space is exhausted."""
         task = self._task
         task.list_promising()
-        if everything or not task.is_measured:
+        if everything or not task.untried().size:
             task.list_everything()
-        else:
-            self._list_promising_families(objective)
+        elif task.is_measured:
+            self._list_promising_families(objective, len(task.trials) >= _TRIALS_TO_LIST_FAMILIES)
         batch, _ = self._best_batch(count, objective)
         return [task.candidates[index] for index in batch]
 
-    def _list_promising_families(self, objective: Objective) -> None:
+    def widen(self, objective: Objective) -> bool:
+        """List whole the families that `propose` listed in part. Return whether there were any."""
+        if not self._has_skipped_some:
+            return False
+        self._list_promising_families(objective, is_whole=True)
+        return True
+
+    def _list_promising_families(self, objective: Objective, is_whole: bool) -> None:
+        self._has_skipped_some = not is_whole
         best, leads = self._leads(objective)
         optimistic = leads + _PROMISING_STDDEVS * self._task.posterior().stddevs_from(best)
         promising = np.flatnonzero(optimistic > -_PROMISING_GAP)
-        for algorithm, threads in dict.fromkeys(map(self._task.family, promising.tolist())):
-            self._task.candidate_set.family(algorithm, threads)
+        by_lead = promising[np.argsort(leads[promising])].tolist()
+        for (algorithm, threads), leader in {self._task.family(index): index for index in by_lead}.items():
+            if is_whole:
+                self._task.candidate_set.family(algorithm, threads)
+            else:
+                self._task.candidate_set.add_neighbours(leader)
 
     def _best_batch(self, count: int, objective: Objective) -> tuple[list[int], float]:
         """Return the best untried candidates to measure together, and their expected gain."""

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
@@ -19,6 +19,7 @@ from autotune.energy import estimate
 from autotune.errors import AutotuneError, warn
 from autotune.kernels.registry import is_current
 from autotune.tuning import budget
+from autotune.tuning.batches import CandidateBatch, Timer
 from autotune.tuning.context import BUSY_ADVICE, TuningContext
 from autotune.tuning.groups import LayerGroup
 from autotune.tuning.search import finalists
@@ -28,7 +29,6 @@ from autotune.tuning.search.task import Task
 
 _log = logging.getLogger(__name__)
 
-_TASKS_A_ROUND = 4  # their batches are compiled together
 _BATCH_SIZE = 4
 _EXHAUSTIVE_BATCH_SIZE = 12
 _FIRST_BATCH_TRIES = 3  # for an algorithm whose favourites fail
@@ -47,16 +47,6 @@ _MOST_DISTURBED = 12
 
 # When nothing is left to gain, or to measure. "never" goes on as "early" would have, for studying the search.
 Stop = Literal["early", "exhausted", "never"]
-
-
-class Timer(Protocol):
-    """What `LayerRunner` does. A replay of stored timings can stand in for it."""
-
-    def prepare(self, candidates: Sequence[Candidate]) -> None: ...
-
-    def measure(
-        self, candidates: Sequence[Candidate], known: tuple[Candidate, Trial] | None, finalists: bool = False
-    ) -> Iterator[tuple[Candidate, Trial]]: ...
 
 
 class TrialStore(Protocol):
@@ -206,12 +196,13 @@ class TaskScheduler:
     def _measure_first_batches(self, phase: _SearchPhase, tasks: Sequence[Task], threads: int) -> None:
         if threads < self.context.most_threads:  # or these might be all the rows that a problem has
             tasks = [task for task in tasks if not self._disturbed_batches[task.problem]]
-        for start in range(0, len(tasks), _TASKS_A_ROUND):
+        waiting = list(tasks)
+        while waiting and not phase.is_over:
+            count = phase.timer.batches_at_once(phase.deadline)
+            together, waiting = waiting[:count], waiting[count:]
             for _ in range(_FIRST_BATCH_TRIES):
-                if phase.is_over:
-                    return
-                together = [task for task in tasks[start : start + _TASKS_A_ROUND] if self._has_time_for(task, phase)]
-                self._measure(phase, [self._policies[task].first_batch(threads) for task in together])
+                affordable = [task for task in together if not phase.is_over and self._has_time_for(task, phase)]
+                self._measure(phase, [self._policies[task].first_batch(threads) for task in affordable])
 
     def _improve(self, phase: _SearchPhase, objective: Objective, stop: Stop) -> bool:
         """Measure the most promising batches, round by round. Return whether they ran out before the time did."""
@@ -228,18 +219,29 @@ class TaskScheduler:
             active = [task for task in active if self._disturbed_batches[task.problem] < _MOST_DISTURBED]
             affordable = [task for task in active if self._has_time_for(task, phase)]
             chosen = self._next_tasks(affordable, size, objective, takes_any_gain=stop != "early")
+            chosen = chosen[: phase.timer.batches_at_once(phase.deadline)]
+            if not chosen and self._widen(phase, affordable, objective):
+                continue
             if not chosen:
                 _log.info("the search for %s ends: no batch is worth measuring", objective.name)
                 return len(affordable) == len(active)
             batches = {task: self._policies[task].propose(size, objective, is_exhaustive) for task in chosen}
+            _log.info("the next batches are of %d tasks", len(batches))
             exhausted = {task for task, batch in batches.items() if not batch}
             active = [task for task in active if task not in exhausted]
             self._measure(phase, list(batches.values()))
         _log.info("the search for %s ends: its time is up", objective.name)
         return False
 
+    def _widen(self, phase: _SearchPhase, tasks: Sequence[Task], objective: Objective) -> bool:
+        """With time to spare, look for gains among more candidates. Return whether any were listed."""
+        widened = [task for task in tasks if not phase.is_over and self._policies[task].widen(objective)]
+        for task in widened:
+            self._gains.pop(task.problem, None)
+        return bool(widened)
+
     def _next_tasks(self, active: Sequence[Task], size: int, objective: Objective, takes_any_gain: bool) -> list[Task]:
-        """Return the tasks whose batches are expected to save the network most for each second that they take."""
+        """Rank the tasks that are worth a batch, by what that is expected to save the network for each second."""
         shares = self._time_shares()
         rates: dict[Task, float] = {}
         for task in active:
@@ -255,10 +257,7 @@ class TaskScheduler:
             rate = gain * shares[problem] / seconds
             if takes_any_gain or (gain >= _LEAST_GAIN and rate >= _LEAST_GAIN_A_SECOND):
                 rates[task] = rate / 2 ** self._disturbed_batches[problem]  # others may fit between disturbances
-        chosen = sorted(rates, key=lambda task: -rates[task])[:_TASKS_A_ROUND]
-        for task in chosen:
-            _log.debug("next: %s, to save %.2g of the network's cost a second", task.problem.shape_text, rates[task])
-        return chosen
+        return sorted(rates, key=lambda task: -rates[task])
 
     def _time_shares(self) -> dict[SizedProblem, float]:
         """Return each problem's share of the network's time. A chain and its layers count by their odds of use."""
@@ -302,31 +301,20 @@ class TaskScheduler:
     def _measure(
         self, phase: _SearchPhase, batches: Sequence[Sequence[Candidate]], are_finalists: bool = False
     ) -> None:
-        """Compile the batches together, then time and record each. A batch holds candidates of one task."""
-        everyone = [candidate for batch in batches for candidate in batch]
-        if not everyone or phase.is_over:
-            return
-        phase.timer.prepare(everyone)
-        for batch in batches:
+        """Time and record the batches. Each holds candidates of one task."""
+        by_threads = []
+        for batch in filter(None, batches):
+            history = self.tasks[batch[0].problem].history
             for threads in sorted({candidate.config.threads for candidate in batch}, reverse=True):
-                if phase.is_over:
-                    return
-                self._time_together(phase, [each for each in batch if each.config.threads == threads], are_finalists)
-
-    def _time_together(self, phase: _SearchPhase, candidates: Sequence[Candidate], are_finalists: bool) -> None:
-        """Time and record candidates of one task and one thread count."""
-        problem = candidates[0].problem
-        reference = self.tasks[problem].history.reference(candidates[0].config.threads)
-        was_disturbed = False
-        for candidate, trial in phase.timer.measure(candidates, reference, are_finalists):
-            self._record(candidate, trial)
-            was_disturbed |= trial.status == DISTURBED
-            if are_finalists:  # each may have taken seconds
-                phase.tick()
-                if phase.is_over:
-                    return
-        self._count_disturbance(problem, was_disturbed)
-        phase.tick()
+                alike = [candidate for candidate in batch if candidate.config.threads == threads]
+                by_threads.append(CandidateBatch(alike, history.reference(threads)))
+        if not by_threads or phase.is_over:
+            return
+        for measured in phase.timer.measure(by_threads, phase.deadline, are_finalists):
+            for candidate, trial in measured:
+                self._record(candidate, trial)
+            self._count_disturbance(measured[0][0].problem, any(trial.status == DISTURBED for _, trial in measured))
+            phase.tick()
 
     def _record(self, candidate: Candidate, trial: Trial) -> None:
         """Store a trial and tell its task. A disturbed candidate is stored once, and stays untried."""

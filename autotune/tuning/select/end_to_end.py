@@ -2,6 +2,7 @@
 
 A screening race times the search's finalists, and shows each layer's best choice. A deciding race then times the mix
 of those against the baseline: the existing plan, or else the default. The baseline stays unless it clearly loses.
+If that is too close to call, it gives up only the layers that clearly lost in both races.
 """
 
 import logging
@@ -13,7 +14,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from autotune.core.problem import Assignment
+from autotune.core.problem import Assignment, Config, FusedGroup
 from autotune.costmodel.analytic import Column
 from autotune.energy.observer import counts_energy
 from autotune.tuning import budget
@@ -21,7 +22,7 @@ from autotune.tuning.context import BUSY_ADVICE
 from autotune.tuning.groups import GroupChoice, LayerGroup, assignment_of
 from autotune.tuning.measure.load_monitor import BusyError
 from autotune.tuning.measure.network_runner import NetworkRunner
-from autotune.tuning.measure.paired import Margin, cheapest
+from autotune.tuning.measure.paired import Margin, cheapest, surely_cheapest
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.select import latency_limit
 from autotune.tuning.select.assignment import Selection
@@ -30,7 +31,10 @@ from autotune.tuning.workload import Section
 
 _log = logging.getLogger(__name__)
 
-_MOST_CHALLENGERS = 3  # in a deciding race: the mix, the best whole finalist, and the fastest on one thread
+ChoiceCheck = Callable[[Iterable[tuple[FusedGroup, Config]]], None]  # raises CandidateError if a choice is at fault
+
+_MOST_CHALLENGERS = 3  # where energy decides: the mix, the best whole finalist, and the fastest on one thread
+_LEAST_LAYER_GAIN = 0.02  # a layer's time differs by nearly this between two builds
 _READINGS_TO_RECORD = 3  # of the winner, where energy does not decide
 _AIMS = 0.98, 0.9  # of a latency limit. The second is for when the first misses it after all
 _ATTEMPTS_TO_MEET = 3
@@ -42,6 +46,8 @@ class Verdict:
 
     baseline: Literal["default", "existing plan"]
     margin: Margin | None  # None if the search came to the very same choices
+    sure_layers: int = 0  # that were kept although the whole network's race was too close to call
+    layers_margin: Margin | None = None  # of those together
 
 
 @dataclass(frozen=True)
@@ -67,12 +73,14 @@ class NetworkComparison:
         section: Section,
         runner: NetworkRunner,
         selection: Selection,
+        check: ChoiceCheck,
         tick: Callable[[], None],
         limit_ms: float = math.inf,
     ) -> None:
         self._section = section
         self._runner = runner
         self._selection = selection
+        self._check = check
         self._tick = tick
         self._limit_ms = limit_ms
         self._objective = selection.objective
@@ -85,9 +93,11 @@ class NetworkComparison:
             _log.info("the existing plan cannot stay, as this run could not have chosen it")
             existing = None
         baselines = [default, existing] if existing else [default]
+        self._sure: Assignment | None = None  # the baseline, with the choices that clearly beat its own in screening
         run_seconds = first.total_ms / 1e3
         readings = len(baselines) + _MOST_CHALLENGERS if self._energy_decides else _READINGS_TO_RECORD
         races_end = budget.racing_deadline(deadline, readings * self._runner.reading_seconds, self._energy_decides)
+        races_end -= budget.checking_seconds([group.joined.flops for group in self._section.layer_groups])
 
         if self._limit_ms < math.inf:
             timings = self._race_within_limit(baselines, run_seconds, races_end)
@@ -98,8 +108,12 @@ class NetworkComparison:
             raise BusyError(f"the machine is too busy to time the whole network: {BUSY_ADVICE}")
 
         if self._energy_decides:
-            return self._decide(self._runner.meter(timings, deadline, self._tick), default, existing)
+            timings = self._runner.meter(timings, deadline, self._tick)
         outcome = self._decide(timings, default, existing)
+        known = {choice for each in baselines for choice in each.items()}
+        self._check(choice for choice in outcome.winner.assignment.items() if choice not in known)
+        if self._energy_decides:
+            return outcome
         [winner] = self._runner.meter([outcome.winner], deadline, self._tick, _READINGS_TO_RECORD)
         return replace(outcome, winner=winner)
 
@@ -117,17 +131,20 @@ class NetworkComparison:
         _log.info("there is time for %d distinct finalists", len(finalists))
         # Only the whole network shows what the other operations and the waits of idle threads cost.
         single_threaded = self._trade_offs()[-1:] if self._energy_decides else []
-        if len(finalists) == 1 and not existing:
+        round_seconds = 2 * self._runner.turn_seconds(run_seconds)
+        if len(finalists) == 1 and not existing and not budget.can_build_and_race(deadline, 0, round_seconds):
             return [*finalists, *single_threaded]
         timings = self._runner.race([*finalists, *baselines], deadline, self._tick)
         if any(timing.is_disturbed for timing in timings):
             _log.info("the screening race was disturbed, so only the search's best goes on")
             return [finalists[0], *single_threaded]
-        mix = assignment_of([self._best_choice(group, timings, existing) for group in self._section.layer_groups])
+        sure = self._mix(timings, baselines[-1])
+        if not self._energy_decides:
+            self._sure = sure
         if existing:  # another whole assignment would rewrite all of the plan, for a gain that no layer shows
-            return [mix, *single_threaded]
+            return [sure, *single_threaded]
         best_whole = self._cheapest([timing for timing in timings if self._allows(timing.assignment)])
-        return [mix, best_whole.assignment, *single_threaded]
+        return [self._mix(timings, None), best_whole.assignment, *(single_threaded or [sure])]
 
     def _build_affordable(
         self, wanted: Iterable[Assignment], fewest: int, others: int, run_seconds: float, deadline: float
@@ -195,17 +212,18 @@ class NetworkComparison:
             for choice, costs in self._round_costs(group, timings).items()
         ]
 
-    def _best_choice(self, group: LayerGroup, timings: Sequence[Timing], existing: Assignment | None) -> GroupChoice:
-        """Return the group's cheapest choice, or the existing one unless that clearly loses."""
-        costs = {
-            choice: self._objective.log_cost(np.log(times_ms), energies_mj / times_ms)
-            for choice, (times_ms, energies_mj) in self._round_costs(group, timings).items()
-        }
-        best = list(costs)[cheapest(list(costs.values()))]
-        old = group.choice_in(existing) if existing else best
-        if old in costs and not Margin.of(costs[old], costs[best]).is_win:
-            return old
-        return best
+    def _mix(self, timings: Sequence[Timing], incumbent: Assignment | None) -> Assignment:
+        """Return each group's cheapest choice, or the incumbent's unless that clearly loses."""
+        return assignment_of([self._best_choice(group, timings, incumbent) for group in self._section.layer_groups])
+
+    def _best_choice(self, group: LayerGroup, timings: Sequence[Timing], incumbent: Assignment | None) -> GroupChoice:
+        rounds = self._round_costs(group, timings)
+        choices = list(rounds)
+        costs = [self._objective.log_cost(np.log(times), energies / times) for times, energies in rounds.values()]
+        old = group.choice_in(incumbent) if incumbent else ()
+        if old in choices:
+            return choices[surely_cheapest(costs, choices.index(old), _LEAST_LAYER_GAIN)]
+        return choices[cheapest(costs)]
 
     def _decide(self, timings: Sequence[Timing], default: Assignment, existing: Assignment | None) -> ComparisonOutcome:
         allowed = [timing for timing in timings if self._allows(timing.assignment)]
@@ -221,9 +239,22 @@ class NetworkComparison:
             verdict = Verdict("existing plan" if existing else "default", margin if challengers else None)
             _log.info("the %s %s: %s", verdict.baseline, "loses" if margin.is_win else "stays", margin)
             if not margin.is_win:
-                winner = baseline
+                winner, verdict = self._sure_layers(baseline, challengers, verdict)
         default_timing = _timing_of(default, timings)
         return ComparisonOutcome(winner, default_timing, self._margin(default_timing, winner), verdict)
+
+    def _sure_layers(self, baseline: Timing, challengers: Sequence[Timing], tie: Verdict) -> tuple[Timing, Verdict]:
+        """Return the baseline with the layers that won in screening, if they have won again. Otherwise it stays."""
+        sure = next((timing for timing in challengers if timing.assignment == self._sure), None)
+        if sure is None:
+            return baseline, tie
+        old = baseline.assignment.items() - sure.assignment.items()
+        new = sure.assignment.items() - baseline.assignment.items()
+        before, after = (np.log(timing.of(dict(choices))) for timing, choices in ((baseline, old), (sure, new)))
+        layers, whole = Margin.of(before, after), self._margin(baseline, sure)
+        if not layers.is_win or whole.is_loss:
+            return baseline, tie
+        return sure, Verdict(tie.baseline, whole, sum(len(unit) for unit, _ in new), layers)
 
     def _allows(self, assignment: Assignment) -> bool:
         return self._selection.allows(self._section, assignment.items())
