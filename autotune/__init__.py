@@ -6,7 +6,7 @@ The names in `__all__` are public. Every module of the package is private.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from autotune.errors import AutotuneError, AutotuneWarning
+from autotune.errors import AutotuneError, AutotuneWarning, missing_library
 
 if TYPE_CHECKING:
     from autotune.adapter.inference_session import InferenceSession
@@ -52,7 +52,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'autotune' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except ModuleNotFoundError as error:
+        raise missing_library(error) from error
 
 
 def __dir__() -> list[str]:

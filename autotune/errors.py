@@ -26,6 +26,11 @@ class AutotuneWarning(UserWarning):
     """The work goes on, but not quite as asked: for example, a plan does not fit the model."""
 
 
+def missing_library(error: ModuleNotFoundError) -> AutotuneError:
+    """The error for a feature that the small install, which only runs models, leaves out."""
+    return AutotuneError(f"this needs the library {error.name}: install conv-autotune again, without --no-deps")
+
+
 def printable(text: object) -> str:
     """`text` on one line with its control characters escaped, so a name from a file cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))

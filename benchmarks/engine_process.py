@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from autotune.system import native
+from autotune.system import cores
 from autotune.system.affinity import pinned
 from autotune.tools.benchmark.engines import OURS
 from benchmarks.workloads import Serve
@@ -54,17 +54,16 @@ class EngineProcess:
 def started(engine: str, threads: int, home: str) -> Iterator[EngineProcess]:
     """A new process on the first `threads` cores, with no plan, and with its code cache in `home`."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with pinned(tuple(native.first_cpus(threads))):
-            pid = pool.submit(_prepare, engine, home, os.getpid()).result()
+        with pinned(tuple(cores.first_cpus(threads))):
+            pid = pool.submit(_prepare, engine, home).result()
         try:
             yield EngineProcess(pool, pid)
         finally:
             os.kill(pid, signal.SIGCONT)
 
 
-def _prepare(engine: str, home: str, parent: int) -> int:
+def _prepare(engine: str, home: str) -> int:
     """Import the engine, in the child. Give its process id."""
-    native.die_with(parent)
     os.environ.update(AUTOTUNE_HOME=home, AUTOTUNE_PLANS="", AUTOTUNE_RECORD="", ORT_DISABLE_TELEMETRY="1")
     import onnxruntime
 

@@ -14,7 +14,7 @@ import autotune
 from autotune.cli.output.tables import render
 from autotune.core.arrays import Floats
 from autotune.graph.model import load_model
-from autotune.system import native
+from autotune.system import cores
 from autotune.tools.benchmark.engines import OURS
 from autotune.tools.benchmark.race import Entrant, Length, race
 from benchmarks.photos import Photos, logits, pixels, quantised, top1_percent
@@ -51,7 +51,7 @@ def _rows(model: Path, options: argparse.Namespace) -> list[list[Any]]:
     entrants["int8 file, onnxruntime"] = Entrant("onnxruntime", model=int8_file)
     feed, outputs = {name: pixels(photos.evaluation[0])}, [port.name for port in loaded.outputs]
     length = Length(warmup=1, rounds=options.rounds)
-    results = race(entrants, model, feed, outputs, threads, native.first_cpus(threads), length)
+    results = race(entrants, model, feed, outputs, threads, cores.first_cpus(threads), length)
 
     seconds = {str(bound or "float32"): spent for bound, (_, spent) in plans.items()}
     expected, rows = logits(onnxruntime.InferenceSession(model), photos.evaluation), []

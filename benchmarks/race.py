@@ -11,7 +11,7 @@ from autotune.core.accuracy import TOLERANCE
 from autotune.graph.model import load_model
 from autotune.jit.host import this_machine
 from autotune.jit.target import host_target
-from autotune.system import native
+from autotune.system import cores
 from autotune.tools.benchmark.engines import OURS, PEERS
 from autotune.tools.benchmark.race import Entrant, Length, installed_peers, race
 from benchmarks.cases import cases, parser
@@ -44,7 +44,7 @@ def main() -> None:
         plan = str(case.plan) if case.plan else None
         entrants = {"tuned": Entrant(OURS, plan), "untuned": Entrant(OURS)}
         entrants |= {peer: Entrant(peer) for peer in peers}
-        where, length = native.first_cpus(case.threads), Length(warmup=1, rounds=options.rounds)
+        where, length = cores.first_cpus(case.threads), Length(warmup=1, rounds=options.rounds)
         results = race(entrants, case.model, case.feed(), case.outputs, case.threads, where, length)
         ratios = {name: result.ratio_to(results["tuned"]) for name, result in results.items()}
         errors = {name: result.error_from(results["onnxruntime"]) for name, result in results.items()}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from autotune.cli.output.tables import render
-from autotune.system import native
+from autotune.system import cores
 from autotune.tools.benchmark.engines import OURS
 from autotune.tools.benchmark.race import Entrant, Length, race
 from benchmarks.cases import Case, cases, parser
@@ -42,7 +42,7 @@ def main() -> None:
             "ours, none": Entrant(OURS),
             "theirs, none": Entrant(OURS, None, str(options.checkout)),
         }
-        cpus, length = native.first_cpus(case.threads), Length(warmup=1, rounds=options.rounds)
+        cpus, length = cores.first_cpus(case.threads), Length(warmup=1, rounds=options.rounds)
         results = race(entrants, case.model, case.feed(), case.outputs, case.threads, cpus, length)
         row: list[object] = [label, case.threads]
         for mode in "plan", "none":

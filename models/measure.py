@@ -24,7 +24,7 @@ from autotune.jit.host import Host, this_machine
 from autotune.jit.target import host_target
 from autotune.kernels.registry import is_current
 from autotune.runtime import peak_rates
-from autotune.system import native
+from autotune.system import cores
 from autotune.tuning.batches import CandidateBatch
 from autotune.tuning.measure.layer_runner import LayerRunner
 from autotune.tuning.measure.sandbox import Sandbox
@@ -100,7 +100,7 @@ def main() -> None:
     options = arguments.parse_args()
     target = host_target()
     machine = this_machine(target)
-    space = Space.load(target, native.default_threads())
+    space = Space.load(target, cores.default_threads())
     hardware = Hardware.of(machine, target)
     random = np.random.default_rng()
     sandbox = Sandbox(Host(target, machine))

@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 
 import pytest
 
@@ -19,7 +20,7 @@ def private_home(tmp_path_factory):
 
 
 def without_meters(root):
-    for name in "devices", "fs":
+    for name in ("devices", "fs") if sys.platform == "linux" else ():
         (root / name).symlink_to(f"/sys/{name}")
     return root
 
@@ -33,7 +34,7 @@ def sysfs(tmp_path, monkeypatch):
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    monkeypatch.setattr("autotune.system.native.usable_cores", lambda: 2)
+    monkeypatch.setattr("autotune.system.cores.usable_cores", lambda: 2)
 
 
 @pytest.fixture(autouse=True)

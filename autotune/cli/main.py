@@ -22,7 +22,7 @@ from autotune.cli.study import study
 from autotune.cli.sweep import sweep
 from autotune.cli.tune import tune
 from autotune.cli.verbose import add_verbose_option
-from autotune.errors import AutotuneError, AutotuneWarning, printable
+from autotune.errors import AutotuneError, AutotuneWarning, missing_library, printable
 
 _ERROR_STATUS = 2
 _INTERRUPTED_STATUS = 130  # as a shell reports SIGINT
@@ -81,6 +81,8 @@ def _status_of(command: click.Command, name: str) -> int:
         _fail(f"{error.format_message()} See '{name} --help'.")
     except AutotuneError as error:
         _fail(str(error))
+    except ModuleNotFoundError as error:
+        _fail(str(missing_library(error)))
     except MemoryError:
         _fail("there is not enough memory: use a smaller batch or image")
     except (click.Abort, KeyboardInterrupt):
@@ -96,10 +98,9 @@ def _stores_measurements(command: click.Command) -> bool:
 
 
 def _note(message: object) -> None:
-    from tqdm import tqdm
-
-    # A plain print would land at the end of the progress bar's line.
-    tqdm.write(f"note: {printable(message)}", file=sys.stderr)
+    # Where there may be a progress bar, a plain print would land at the end of its line.
+    write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+    write(f"note: {printable(message)}", file=sys.stderr)
 
 
 def _fail(message: str, status: int = _ERROR_STATUS) -> NoReturn:

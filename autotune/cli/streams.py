@@ -29,11 +29,16 @@ class Sink(io.FileIO):
 def guard() -> Sink | None:
     """Put both streams behind sinks, and give standard output's. A stream that a caller has replaced is left alone."""
     output = None
-    if sys.stdout is sys.__stdout__:
+    if sys.stdout is sys.__stdout__ and not _is_windows_console(sys.stdout):
         output, sys.stdout = _guarded(sys.stdout)
-    if sys.stderr is sys.__stderr__:
+    if sys.stderr is sys.__stderr__ and not _is_windows_console(sys.stderr):
         _, sys.stderr = _guarded(sys.stderr)
     return output
+
+
+def _is_windows_console(stream: TextIO | None) -> bool:
+    """It takes text and not bytes, so only Python's own stream can write to it."""
+    return os.name == "nt" and stream is not None and stream.isatty()
 
 
 def _guarded(stream: TextIO | None) -> tuple[Sink, TextIO]:

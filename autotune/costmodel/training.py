@@ -14,7 +14,7 @@ from autotune.costmodel.model import Card, CostModel, Matrix, cpu_label
 from autotune.costmodel.samples import Sample
 from autotune.costmodel.signature import signature
 from autotune.errors import AutotuneError
-from autotune.system import native
+from autotune.system import cores
 
 NETWORKS = 6
 FEWEST_ROWS = 50
@@ -98,7 +98,7 @@ def train(samples: Sequence[Sample], seed: int = 0) -> CostModel:
     shapes = {chain: index for index, chain in enumerate(dict.fromkeys(sample.problem.chain for sample in samples))}
     folds = np.repeat([shapes[sample.problem.chain] % NETWORKS for sample in samples], sizes)
     jobs = (joblib.delayed(_fit)(table.rows(folds != fold), int(random.integers(2**31))) for fold in range(NETWORKS))
-    networks = joblib.Parallel(min(NETWORKS, native.usable_cores()) if len(folds) > 5000 else 1)(jobs)
+    networks = joblib.Parallel(min(NETWORKS, cores.usable_cores()) if len(folds) > 5000 else 1)(jobs)
     arrays = [np.stack(parts).astype(np.float32) for parts in zip(*networks, strict=True)]
     model = replace(blank, weights=arrays[: len(_LAYERS) + 1], biases=[b[:, None] for b in arrays[len(_LAYERS) + 1 :]])
 

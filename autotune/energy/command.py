@@ -5,16 +5,16 @@ import hashlib
 import math
 import os
 import re
-import shlex
-import signal
 import statistics
 import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from autotune.energy.meter import Meter, MeterError
+from autotune.system.backends import SYSTEM
+from autotune.system.backends.interface import Child
 
 _READING = re.compile(
     r"(?<![\w.,:-])([-+]?[0-9]+(?:[.,][0-9]+)?(?:e[-+]?[0-9]+)?)(?![.,:-]?[0-9])\s*([mk]?w)?(?:atts?)?\b", re.IGNORECASE
@@ -25,8 +25,6 @@ _OBSERVING_S = 0.3  # at least, to learn how often it prints
 _PAUSE_S = 0.1  # before it is run again
 _MOST_FAILURES = 3  # runs in a row that give no reading
 _LONGEST_LINE = 4096
-# It is told each run's process group, and ends the last when its input closes, as that does after a `kill -9`.
-_GUARD = 'while read -r line; do group=$line; done; [ -z "$group" ] || kill -s KILL -- "-$group"'
 
 
 def watts_in(line: str) -> float | None:
@@ -36,26 +34,6 @@ def watts_in(line: str) -> float | None:
     return float(found[0][0].replace(",", ".")) * _UNITS[found[0][1].lower()] if len(found) == 1 else None
 
 
-@contextlib.contextmanager
-def _guarding() -> Iterator[Callable[[object], None]]:
-    try:
-        guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD], bufsize=0, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
-        )
-    except OSError:  # an image may have no shell
-        yield lambda _: None
-        return
-
-    def tell(group: object) -> None:
-        assert guard.stdin
-        with contextlib.suppress(OSError):
-            guard.stdin.write(f"{group}\n".encode())
-
-    with guard:
-        yield tell
-        guard.kill()  # a fork of this process may hold its input open
-
-
 class CommandMeter(Meter):
     name = "command"
 
@@ -63,7 +41,7 @@ class CommandMeter(Meter):
         if wanted:
             raise MeterError("has no rails: leave out --rails")
         try:
-            self._arguments = shlex.split(command)
+            self._arguments = SYSTEM.split_command(command)
         except ValueError as error:
             raise MeterError(f"cannot be split into words ({error})") from None
         if not self._arguments:
@@ -76,7 +54,7 @@ class CommandMeter(Meter):
         self._last_line = ""
         self._closing = threading.Event()
         self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        self._child: Child | None = None
         self._started = math.inf
         self._reader = threading.Thread(target=self._read, name="autotune-meter", daemon=True)
         self._reader.start()
@@ -101,9 +79,8 @@ class CommandMeter(Meter):
     def close(self) -> None:
         with self._lock:
             self._closing.set()
-            if self._process and self._process.returncode is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(self._process.pid, signal.SIGKILL)
+            if self._child:
+                self._child.kill()
         self._reader.join(5)
 
     def _observe(self) -> float:
@@ -119,27 +96,23 @@ class CommandMeter(Meter):
         raise MeterError(self._failure or f"printed no two readings in {waited:.0f} s ({said})")
 
     def _read(self) -> None:
-        with _guarding() as guard:
-            self._repeat(guard)
-
-    def _repeat(self, guard: Callable[[object], None]) -> None:
         failures = 0
         while True:
-            with self._lock:
-                if self._closing.is_set():
-                    return
-                try:
-                    # In a group of its own, so that Ctrl-C is ours to handle and closing ends its children too.
-                    self._process = process = subprocess.Popen(
-                        self._arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, process_group=0
-                    )
-                except (OSError, ValueError) as error:
-                    self._failure = f"cannot run {self._arguments[0]!r} ({getattr(error, 'strerror', error)})"
-                    return
-            with process:
-                guard(process.pid)
+            with contextlib.ExitStack() as stack:
+                with self._lock:
+                    if self._closing.is_set():
+                        return
+                    try:
+                        child = SYSTEM.child(self._arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+                        self._child = stack.enter_context(child)
+                    except (OSError, ValueError) as error:
+                        self._failure = f"cannot run {self._arguments[0]!r} ({getattr(error, 'strerror', error)})"
+                        return
+                process = self._child.process
                 readings = self._listen(process)
-            guard("")
+                process.wait()
+                with self._lock:
+                    self._child = None
             if process.returncode and readings == 1:  # the number was part of an error message
                 readings = 0
                 with self._lock:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autotune.errors import AutotuneError, warn
+from autotune.system.backends import SYSTEM
 from autotune.system.cpufreq import is_throttled, kilohertz, limits, listed, policies, turbo_above
 
 _LIMITS = "scaling_min_freq", "scaling_max_freq"
@@ -22,6 +23,8 @@ _UNITS = {"": 1e3, "mhz": 1e3, "ghz": 1e6, "khz": 1}
 
 class Clock:
     def __init__(self, cpus: Set[int]) -> None:
+        if not SYSTEM.has_sysfs:
+            raise AutotuneError(f"the clock can be set only on Linux, not on {SYSTEM.name}: leave out --frequencies")
         self._policies = policies(cpus)
         if not self._policies:
             raise AutotuneError(

@@ -12,6 +12,7 @@ from autotune.energy.meter import Absent, Meter, MeterError
 from autotune.energy.pmlib import PmlibMeter
 from autotune.energy.rapl import open_rapl
 from autotune.errors import AutotuneError, warn
+from autotune.system.backends import SYSTEM
 
 # In the order that they are tried. A Jetson's monitors show under hwmon too, but without the board's rules.
 LOCAL: dict[str, Callable[[Sequence[str]], Meter]] = {"jetson": open_jetson, "rapl": open_rapl, "hwmon": open_hwmon}
@@ -43,6 +44,8 @@ def open_meter(choice: MeterLike, rails: Sequence[str]) -> Meter:
             raise MeterError("has no rails to choose from: add them up in the function")
         return FunctionMeter(choice)
     kind = kind_of(choice)
+    if kind in LOCAL and not SYSTEM.has_sysfs:
+        raise Absent(f"is read only on Linux: on {SYSTEM.name}, give --meter command:COMMAND, one that prints watts")
     return LOCAL[kind](rails) if kind in LOCAL else _REMOTE[kind](choice.partition(":")[2].strip(), rails)
 
 

@@ -17,6 +17,7 @@ from typing import BinaryIO
 from autotune.errors import AutotuneError
 from autotune.files.kinds import is_of_kind
 from autotune.system import limits
+from autotune.system.backends import SYSTEM
 
 StrPath = str | os.PathLike[str]
 
@@ -27,8 +28,7 @@ _DATABASE_LOG = re.compile("(?P<database>.*)-(wal|shm|journal)", re.DOTALL)
 def read_bytes(path: StrPath, what: str) -> bytes:
     name = describe(path, what)
     try:
-        # To open a pipe that has no writer would wait for ever.
-        with open(path, "rb", opener=lambda file, flags: os.open(file, flags | os.O_NONBLOCK | os.O_NOCTTY)) as file:
+        with open(path, "rb", opener=lambda file, _: SYSTEM.open_to_read(file)) as file:
             mode = os.fstat(file.fileno()).st_mode
             if stat.S_ISREG(mode):
                 data = file.read(limits.MAX_FILE_BYTES + 1) or b""
@@ -182,10 +182,10 @@ def _temporary_beside(target: Path, data: bytes = b"", old: os.stat_result | Non
 
 def _fill(file: BinaryIO, data: bytes, old: os.stat_result | None) -> None:
     if old:
-        # Only root may give a file away, and some file systems have neither owners nor modes.
-        with suppress(OSError):
+        # Only root may give a file away, and some systems have neither owners nor modes.
+        with suppress(OSError, AttributeError):
             os.fchown(file.fileno(), old.st_uid, old.st_gid)
-        with suppress(OSError):
+        with suppress(OSError, AttributeError):
             os.fchmod(file.fileno(), old.st_mode & 0o777)
     if data:
         file.write(data)

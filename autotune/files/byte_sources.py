@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from autotune.errors import AutotuneError
 from autotune.files.access import describe
 from autotune.system import limits
+from autotune.system.backends import SYSTEM
 
 Bytes = NDArray[np.uint8]
 
@@ -48,8 +49,10 @@ class FileSource:
     def __init__(self, path: Path, what: str) -> None:
         self._name = describe(path, what)
         self._what = what
+        if os.path.isdir(path):
+            raise AutotuneError(f"{self._name} is a folder, not a file")
         try:
-            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            self._descriptor = SYSTEM.open_to_read(path)
         except FileNotFoundError:
             raise AutotuneError(f"{self._name} does not exist: check the path") from None
         except (OSError, ValueError) as error:
@@ -57,7 +60,7 @@ class FileSource:
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
-            raise AutotuneError(f"{self._name} is {'a folder' if path.is_dir() else 'a device or a pipe'}, not a file")
+            raise AutotuneError(f"{self._name} is a device or a pipe, not a file")
         self.size = status.st_size
         self._modified = status.st_mtime_ns
         self._real_path = path.resolve()
@@ -96,7 +99,7 @@ class FileSource:
         data = np.empty(min(length, self.size - offset), np.uint8)
         done = 0
         try:
-            while done < len(data) and (count := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+            while done < len(data) and (count := SYSTEM.read_at(self._descriptor, data[done:].data, offset + done)):
                 done += count
         except OSError as error:
             raise AutotuneError(f"{self._name} cannot be read: {error.strerror}") from None

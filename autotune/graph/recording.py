@@ -5,7 +5,6 @@ arrays in the order of the model's inputs. Feeds are sampled in classes, each tw
 a rare large input is kept beside the common small ones.
 """
 
-import fcntl
 import logging
 import math
 import os
@@ -14,7 +13,7 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -27,6 +26,9 @@ from autotune.files.access import describe, read_bytes
 from autotune.files.arrays import read_arrays
 from autotune.graph.model import Model
 from autotune.graph.shapes import Shape
+from autotune.system import fork_safety
+from autotune.system.backends import SYSTEM
+from autotune.system.backends.interface import OpenFolder
 
 FeedSize = tuple[Shape, ...]  # the shape of each of a model's inputs, in order
 
@@ -41,7 +43,6 @@ _MOST_SIZES = 1024  # that are counted
 _MOST_UNSAVED_CALLS = 4096
 _SAVE_SECONDS = 2  # between two saves of the counts, and so the most that a kill loses
 _LAST_WAIT_SECONDS = 1  # for another writer, when there will be no later chance
-_RETRY_SECONDS = 0.005
 _log = logging.getLogger(__name__)
 
 
@@ -120,7 +121,7 @@ class Recorder:
             self._is_stopped = True
             _log.warning("recording into %r has stopped (%s): check %s", os.fspath(self._folder), error, _VARIABLE)
 
-    def _save_counts(self, folder: int) -> None:
+    def _save_counts(self, folder: OpenFolder) -> None:
         calls: Counter[FeedSize] = Counter()
         with suppress(AutotuneError):  # a missing or damaged file starts again
             calls = _read_counts(self._folder).calls()
@@ -135,7 +136,7 @@ class Recorder:
             self._seen[size_class] = max(self._seen[size_class], count)
         self._next_save = time.monotonic() + _SAVE_SECONDS
 
-    def _save_feed(self, folder: int, arrays: Sequence[Array]) -> None:
+    def _save_feed(self, folder: OpenFolder, arrays: Sequence[Array]) -> None:
         """Fill a free place in the feed's class, or else replace one of the class at random."""
         size_class = _class_of(tuple(array.shape for array in arrays))
         names = [_FEEDS.replace("*", f"{size_class:02}-{place}") for place in range(_FEEDS_A_CLASS)]
@@ -164,52 +165,33 @@ def _forget_parents_calls() -> None:
         recorder._start_afresh()
 
 
-os.register_at_fork(after_in_child=_forget_parents_calls)
+fork_safety.after_fork(_forget_parents_calls)
 
 
 def _class_of(size: FeedSize) -> int:
     return sum(map(math.prod, size)).bit_length()
 
 
-@contextmanager
-def _locked(path: Path, wait_seconds: float) -> Iterator[int]:
+def _locked(path: Path, wait_seconds: float) -> AbstractContextManager[OpenFolder]:
     """Open a private folder for one writer. Raises BlockingIOError if another keeps it."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     path.mkdir(0o700, exist_ok=True)
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        if os.fstat(folder).st_uid != os.geteuid():
-            raise PermissionError("the folder is another user's")
-        os.fchmod(folder, 0o700)
-        deadline = time.monotonic() + wait_seconds
-        while True:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise
-                time.sleep(_RETRY_SECONDS)
-        try:
-            yield folder
-        finally:
-            fcntl.flock(folder, fcntl.LOCK_UN)  # closing would not do, if a child has been forked meanwhile
-    finally:
-        os.close(folder)
+    return SYSTEM.locked_folder(path, wait_seconds, is_private=True)
 
 
 @contextmanager
-def _replacing(folder: int, name: str) -> Iterator[BinaryIO]:
+def _replacing(folder: OpenFolder, name: str) -> Iterator[BinaryIO]:
     """A private file that takes `name` once it is whole."""
+    descriptor, draft = folder.descriptor, folder.prefix / _DRAFT
     with suppress(FileNotFoundError):
-        os.unlink(_DRAFT, dir_fd=folder)
+        os.unlink(draft, dir_fd=descriptor)
     try:
-        with open(os.open(_DRAFT, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600, dir_fd=descriptor)) as file:
             yield file
-        os.replace(_DRAFT, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.replace(draft, folder.prefix / name, src_dir_fd=descriptor, dst_dir_fd=descriptor)
     finally:
         with suppress(FileNotFoundError):
-            os.unlink(_DRAFT, dir_fd=folder)
+            os.unlink(draft, dir_fd=descriptor)
 
 
 def holds_recordings(path: Path) -> bool:

@@ -6,7 +6,6 @@ import functools
 import hashlib
 import logging
 import os
-import stat
 import uuid
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from autotune.jit.compiler import object_code
 from autotune.jit.eviction import Evictor
 from autotune.jit.function import Routine
 from autotune.jit.target import Target
+from autotune.system.backends import SYSTEM
 
 _log = logging.getLogger(__name__)
 
@@ -26,8 +26,6 @@ _NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _PRIVATE_FOLDER_MODE = 0o700
 _PUBLIC_FOLDER_MODE = 0o755
 _ENTRY_MODE = 0o644
-_OTHERS_MAY_WRITE = stat.S_IWGRP | stat.S_IWOTH
-_ROOT = 0
 
 
 class CodeCache:
@@ -80,7 +78,7 @@ class CodeCache:
         mode = _PUBLIC_FOLDER_MODE if self._is_public else _PRIVATE_FOLDER_MODE
         self.folder.parent.mkdir(mode, parents=True, exist_ok=True)
         self.folder.mkdir(mode, exist_ok=True)
-        if not _is_safe(self.folder, self.folder.stat()):
+        if not SYSTEM.is_safe_from_strangers(self.folder, self.folder.stat()):
             raise PermissionError(errno.EACCES, "other users can write to it")
         if self._is_public:
             self._evictor.pin(symbol)
@@ -96,12 +94,12 @@ class CodeCache:
         if self.folder is None or self._evictor is None:
             return None
         try:
-            if not _is_safe(self.folder, self.folder.stat()):
+            if not SYSTEM.is_safe_from_strangers(self.folder, self.folder.stat()):
                 self._warn_unsafe()
                 return None
             with open(self.folder / symbol, "rb") as file:
                 status = os.fstat(file.fileno())
-                if not _is_safe(self.folder, status):
+                if not SYSTEM.is_safe_from_strangers(self.folder / symbol, status):
                     self._warn_unsafe()
                     return None
                 entry = file.read()
@@ -118,20 +116,10 @@ class CodeCache:
         return hashlib.sha256(f"{self._key} {symbol}".encode() + code).digest()
 
     def _warn_unsafe(self) -> None:
-        self._warn("is not used, as other users can write to it", "run `chmod -R go-w` on it, or set AUTOTUNE_HOME")
+        self._warn("is not used, as other users can write to it", f"{SYSTEM.protect_advice}, or set AUTOTUNE_HOME")
 
     def _warn(self, matter: str, way_out: str) -> None:
         _warn_once(f"the code cache {str(self.folder)!r} {matter}, so each start compiles again: {way_out}")
-
-
-def _is_safe(folder: Path, status: os.stat_result) -> bool:
-    """Whether no stranger can have written `folder`, or an entry in it, whose `status` is given."""
-    if status.st_mode & _OTHERS_MAY_WRITE:
-        return bool(os.statvfs(folder).f_flag & os.ST_RDONLY)
-    if status.st_uid in (os.geteuid(), _ROOT):
-        return True
-    # Another user's, as in an image. Under a folder such as /tmp, anyone could have put it there.
-    return not any(parent.stat().st_mode & stat.S_IWOTH for parent in folder.resolve().parents)
 
 
 def _link_when_whole(folder: Path, name: str, data: bytes) -> None:

@@ -69,7 +69,7 @@ class Evictor:
     def pin(self, name: str) -> None:
         """Exempt an entry from the limit, here and in any copy of the folder."""
         if not self._is_pinned(name):
-            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
             with open(os.open(self._generation / _PINS, flags, _PINS_MODE), "wb") as file:
                 file.write(f"{name}\n".encode())
 

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from autotune.core.machine import Machine
 from autotune.errors import AutotuneError
 from autotune.jit.llvm_lock import sheltered
-from autotune.system import native
+from autotune.system.backends import SYSTEM
 
 # Floats in a vector, and vector registers.
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32), "generic": (4, 16)}
@@ -96,7 +96,7 @@ def _host_target(limit: str) -> Target:
         options = [Target(triple, cpu, isa, needs) for isa, needs in _X86.items() if present.issuperset(needs)]
         options.append(Target(triple, cpu, "generic", ("sse2",)))
     elif triple.startswith(("aarch64", "arm64")):
-        present = {DOT_PRODUCTS["neon"]} if native.has_arm_dot_products() else set()
+        present = {DOT_PRODUCTS["neon"]} if SYSTEM.has_arm_dot_products() else set()
         options = [Target(triple, cpu, "neon", ("neon",))]
     else:
         raise AutotuneError(f"this processor ({triple}) is not supported: x86-64 and AArch64 are")

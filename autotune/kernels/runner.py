@@ -3,6 +3,8 @@
 A thread starts on its own share of a step's items, which keeps it on the same pixels from layer to
 layer, and then helps the others from the far ends of theirs. A step ends when its count of finished items
 is full, so a thread that wakes late, or never, holds nobody up.
+
+It calls no system function by name. The pool gives it their addresses, as `PoolCalls` lists them.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,13 +12,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
-from autotune.core.dtypes import INT64, UINT8
+from autotune.core.dtypes import UINT8
 from autotune.jit.function import Function, Routine
 from autotune.jit.values import Condition, Index, Int, Pointer, choose
+from autotune.system.backends.interface import CALL_ARGUMENTS, PoolCalls
 
-_SPINS_BEFORE_NAPS, _NAP_NS = 2000, 50_000
+_SPINS_BEFORE_NAPS = 2000
 _BACK = 2**32  # one word counts the claims on the front of a share and, in these units, those on its back
-_CLOCK_MONOTONIC = "1"
 
 
 class StepWord(IntEnum):
@@ -31,10 +33,11 @@ class TableWord(IntEnum):
     ENTRIES, COUNT, THREADS, SCRATCH, SCRATCH_PITCH = range(5)  # the pitch, from thread to thread, is in bytes
     COUNTERS = 5  # a row of finished items by step, then a row of claimed items for each thread's share
     COUNTER_PITCH = 6
-    STAMPS = 7  # a timespec for the start and for each step's end, or null
+    STAMPS = 7  # two words of the clock for the start and for each step's end, or null
     NAPS = 8  # whether threads that steps leave out sleep through them, which saves energy but wakes them late
     SPANS = 9  # a Span for each thread and step, or null
     SPINS = 10  # before a wait gives the core away on every turn, in case the thread that it waits for needs it
+    CREW = 11  # the words of the pool that runs it
 
 
 class SpanWord(IntEnum):
@@ -46,12 +49,20 @@ class SpanWord(IntEnum):
 class PoolWord(IntEnum):
     """The words that a team shares. Each that changes has a cache line of its own."""
 
-    SEMAPHORE, JOB, STOP, JOINED, LEFT, WORDS = 0, 16, 17, 32, 48, 64
+    JOB, STOP, JOINED, LEFT = 0, 1, 16, 32
+    CALLS = 48  # the words of each of the `PoolCalls` in turn
+    WORDS = CALLS + len(PoolCalls._fields) * (1 + CALL_ARGUMENTS)
 
 
-def _libc(fn: Function, name: str, *pointers: Pointer) -> Condition:
-    """Whether the call succeeded."""
-    status = fn.external(name, "i32", *(("ptr", pointer.name) for pointer in pointers))
+def _call_words(crew: Pointer, name: str) -> Pointer:
+    return crew.words(PoolWord.CALLS + PoolCalls._fields.index(name) * (1 + CALL_ARGUMENTS))
+
+
+def _system_call(fn: Function, crew: Pointer, name: str) -> Condition:
+    """Make one of the `PoolCalls`. Whether it returned 0."""
+    call = _call_words(crew, name)
+    arguments = ", ".join(f"i64 {call.word(1 + index).name}" for index in range(CALL_ARGUMENTS))
+    status = fn.value(f"call i32 {call.pointer(0).name}({arguments})")
     return Condition(fn, fn.value(f"icmp eq i32 {status}, 0"))
 
 
@@ -70,23 +81,18 @@ def _wait(
             if give_way:
                 give_way()
             else:
-                _libc(fn, "sched_yield")
+                _system_call(fn, job.pointer(TableWord.CREW), "give_way")
 
 
-def _nap(fn: Function) -> None:
-    length = fn.stack(2, INT64, align=8)
-    length.set_word(0)
-    length.words(1).set_word(_NAP_NS)
-    fn.external("nanosleep", "i32", ("ptr", length.name), ("ptr", "null"))
-
-
-def _read_clock(fn: Function, timespec: Pointer) -> None:
-    fn.external("clock_gettime", "i32", ("i32", _CLOCK_MONOTONIC), ("ptr", timespec.name))
+def _read_clock(fn: Function, job: Pointer, stamp: Pointer) -> None:
+    call = _call_words(job.pointer(TableWord.CREW), "read_clock")
+    address = Int(fn, fn.value(f"ptrtoint ptr {stamp.name} to i64"))
+    fn.call_address(call.pointer(0), choose(call.word(1).equals(0), address, call.word(1)), address)
 
 
 def _stamp(fn: Function, job: Pointer, index: Index) -> None:
     with fn.when(~job.word(TableWord.STAMPS).equals(0)):
-        _read_clock(fn, job.pointer(TableWord.STAMPS).words(index * 2))
+        _read_clock(fn, job, job.pointer(TableWord.STAMPS).words(index * 2))
 
 
 @contextmanager
@@ -97,10 +103,10 @@ def _spanned(fn: Function, job: Pointer, index: Index) -> Iterator[Pointer]:
         job.pointer(TableWord.SPANS).words(index * SpanWord.WORDS.value),
     )
     with fn.when(is_wanted):
-        _read_clock(fn, span.words(SpanWord.START))
+        _read_clock(fn, job, span.words(SpanWord.START))
     yield (taken := fn.counter(0))
     with fn.when(is_wanted):
-        _read_clock(fn, span.words(SpanWord.END))
+        _read_clock(fn, job, span.words(SpanWord.END))
         span.words(SpanWord.ITEMS).set_word(taken.word())
 
 
@@ -126,14 +132,16 @@ class Member(Routine):
 
     def emit(self, fn: Function, job: Pointer, thread: Int) -> None:
         scratch = job.pointer(TableWord.SCRATCH).to(UINT8) + thread * job.word(TableWord.SCRATCH_PITCH)
+        crew = job.pointer(TableWord.CREW)
         idle_turns, is_left_out = fn.counter(0), fn.counter(0)
 
         def give_way() -> None:
             idle_turns.set_word(idle_turns.word() + is_left_out.word())
             with fn.when(is_left_out.word().equals(0)):
-                _libc(fn, "sched_yield")
+                _system_call(fn, crew, "give_way")
             with fn.when(idle_turns.word() > _SPINS_BEFORE_NAPS):
-                _nap(fn)
+                _system_call(fn, crew, "prepare_nap")
+                _system_call(fn, crew, "nap")
 
         with _denormals_flushed(fn), fn.loop(job.word(TableWord.COUNT)) as step:
             entry = job.pointer(TableWord.ENTRIES).words(step * len(StepWord))
@@ -186,7 +194,7 @@ class Follower(Routine):
     def emit(self, fn: Function, crew: Pointer) -> None:
         with fn.forever() as leave:
             with fn.forever() as woken:  # a signal ends the wait early
-                woken.when(_libc(fn, "sem_wait", crew.words(PoolWord.SEMAPHORE)))
+                woken.when(_system_call(fn, crew, "wait"))
             leave.when(crew.word(PoolWord.STOP) > 0)
             fn.call(Member(), crew.pointer(PoolWord.JOB), crew.words(PoolWord.JOINED).atomic_add(1) + 1)
             crew.words(PoolWord.LEFT).atomic_add(1)
@@ -196,29 +204,25 @@ class Follower(Routine):
 class Leader(Routine):
     """The caller's part: wake the workers, work, and return only when none of them is still in the job."""
 
-    pooled: bool
-
     @property
     def callees(self) -> tuple[Routine, ...]:
         return (Member(),)
 
     def emit(self, fn: Function, crew: Pointer, job: Pointer) -> None:
-        helpers, semaphore = job.word(TableWord.THREADS) - 1, crew.words(PoolWord.SEMAPHORE)
+        job.words(TableWord.CREW).set_pointer(crew)
+        helpers = job.word(TableWord.THREADS) - 1
         counters = job.pointer(TableWord.COUNTERS)
         _stamp(fn, job, 0)
         with fn.loop((helpers + 2) * job.word(TableWord.COUNTER_PITCH)) as index:
             counters.words(index).set_word(0)
-        if not self.pooled:
-            fn.call(Member(), job, 0)
-            return
         crew.words(PoolWord.JOB).set_pointer(job)
         crew.words(PoolWord.JOINED).set_word(0)
         crew.words(PoolWord.LEFT).set_word(0)
         with fn.loop(helpers):
-            _libc(fn, "sem_post", semaphore)
+            _system_call(fn, crew, "post")
         fn.call(Member(), job, 0)
         awake = fn.counter(helpers)
         with fn.forever() as leave:
-            leave.when(~_libc(fn, "sem_trywait", semaphore))
+            leave.when(~_system_call(fn, crew, "try_wait"))
             awake.set_word(awake.word() - 1)
         _wait(fn, job, lambda: crew.words(PoolWord.LEFT).atomic_word().equals(awake.word()))

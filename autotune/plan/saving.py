@@ -1,9 +1,7 @@
 """Saving a plan where another may lie, so that no work is lost (docs/how-to/plans.md)."""
 
-import fcntl
 import math
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -20,10 +18,10 @@ from autotune.plan.narrowed import narrowings_of
 from autotune.plan.partial import without_stale_phases
 from autotune.plan.values import PlanContents, PlanLayer, is_measured, joined, sections
 from autotune.system import limits
+from autotune.system.backends import SYSTEM
 
 REPLACED_FOLDER = "replaced-plans"
 _LOCK_WAIT_SECONDS = 5
-_LOCK_POLL_SECONDS = 0.01
 
 
 def save(plan: PlanContents, path: StrPath) -> None:
@@ -78,20 +76,8 @@ def locked(path: StrPath) -> Iterator[None]:
     folder = plan_folder.made(path) if plan_folder.is_folder(path) else Path(os.path.realpath(path)).parent
     with ExitStack() as stack:
         with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            _wait_for_lock(descriptor)
+            stack.enter_context(SYSTEM.locked_folder(folder, _LOCK_WAIT_SECONDS, is_private=False))
         yield
-
-
-def _wait_for_lock(descriptor: int) -> None:
-    deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            time.sleep(_LOCK_POLL_SECONDS)
 
 
 def _has_content(path: StrPath) -> bool:

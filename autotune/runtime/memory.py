@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from autotune.core.arrays import Array
 from autotune.core.dtypes import FLOAT32, INT64, UINT8, DType
 from autotune.kernels.layout import LINE_BYTES
-from autotune.system import limits, native
+from autotune.system import limits
+from autotune.system.pages import zeroed_pages
 
 _MAPPED_BYTES = 2**16  # a larger buffer gets pages of its own
 _GROWTH = 1.125  # at least, so that slowly rising sizes do not each pay for new pages
@@ -27,7 +28,7 @@ def zeros(count: int, element: DType = FLOAT32) -> Array:
     if size < _MAPPED_BYTES:
         block = np.zeros(size + LINE_BYTES, np.uint8)
         return block[-address(block) % LINE_BYTES :][:size].view(element.numpy)
-    pages, offset = native.zeroed_pages(size)
+    pages, offset = zeroed_pages(size)
     return np.frombuffer(pages, element.numpy, count, offset)
 
 

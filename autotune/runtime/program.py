@@ -18,6 +18,7 @@ from autotune.runtime.bindings import Bindings
 from autotune.runtime.linking import Watches, link
 from autotune.runtime.thread_pool import StepTable, ThreadPool
 from autotune.runtime.weights import PackedWeights
+from autotune.system.backends import SYSTEM
 
 
 class Activity(NamedTuple):
@@ -131,9 +132,9 @@ class Program:
                 if isinstance(stage, StepTable):
                     thread_pool.run(stage)
                 else:
-                    start = time.monotonic_ns()
+                    start = SYSTEM.clock_ns()
                     stage(values)
-                    found.append(Activity(parts[0], 0, start, time.monotonic_ns()))
+                    found.append(Activity(parts[0], 0, start, SYSTEM.clock_ns()))
         finally:
             for step_table, _ in step_tables:
                 step_table.keep_spans(False)

@@ -4,6 +4,7 @@ import ctypes
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,15 +13,16 @@ from numpy.typing import NDArray
 from autotune.compiler.executable import scratch_pitch
 from autotune.core.arrays import Array
 from autotune.core.dtypes import UINT8
-from autotune.errors import warn
+from autotune.errors import AutotuneError, warn
 from autotune.jit.cache import CodeCache
 from autotune.jit.function import Routine
 from autotune.jit.library import Library
 from autotune.kernels.layout import Step, round_up
 from autotune.kernels.runner import Follower, Leader, PoolWord, SpanWord, StepWord, TableWord
 from autotune.runtime import memory
-from autotune.system import native
-from autotune.system.affinity import allowed_cpus
+from autotune.system import cores
+from autotune.system.backends import SYSTEM
+from autotune.system.backends.interface import ThreadHandle
 
 _LEADER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 # To yield is to lose a whole time slice to any busy process. But threads that must share cores need each other's.
@@ -67,7 +69,7 @@ class StepTable:
         self._job[[TableWord.ENTRIES, TableWord.COUNT]] = memory.address(self._entries), len(calls)
         self._job[[TableWord.COUNTERS, TableWord.COUNTER_PITCH]] = memory.address(counters), pitch
         self._job[TableWord.NAPS] = naps
-        self._job[TableWord.SPINS] = _CROWDED_SPINS if self.threads > len(allowed_cpus()) else _SPINS
+        self._job[TableWord.SPINS] = _CROWDED_SPINS if self.threads > len(SYSTEM.allowed_cpus()) else _SPINS
         self.address = memory.address(self._job)
         self._alive = library, scratch, [call.arguments for call in calls], counters
         if scratch is not None:
@@ -94,20 +96,24 @@ class StepTable:
         self._job[TableWord.SPANS] = memory.address(self._spans) if keep else 0
 
     def spans(self) -> Iterator[tuple[int, int, int, int]]:
-        """Call, thread, start and end, of the work in the last run that kept them. In the monotonic clock's ns."""
+        """Call, thread, start and end, of the work in the last run that kept them. In the ns of `SYSTEM.clock_ns`."""
         for thread, spans in enumerate(self._spans.reshape(self.threads, -1, SpanWord.WORDS).tolist()):
             for call, span in enumerate(spans):
                 if span[SpanWord.ITEMS]:
-                    start, end = (span[word] * 10**9 + span[word + 1] for word in (SpanWord.START, SpanWord.END))
+                    start, end = (_nanoseconds(span[word : word + 2]) for word in (SpanWord.START, SpanWord.END))
                     yield call, thread, start, end
 
     def times_ms(self) -> NDArray[np.float64]:
         """Of each call, in the last run that kept time."""
-        return np.asarray(np.diff(self._stamps, axis=0) @ [1e3, 1e-6])
+        return np.asarray(np.diff(self._stamps, axis=0) @ SYSTEM.clock_weights_ns / 1e6)
+
+
+def _nanoseconds(stamp: Sequence[int]) -> int:
+    return sum(round(word * weight) for word, weight in zip(stamp, SYSTEM.clock_weights_ns, strict=True))
 
 
 def runner_routines() -> list[Routine]:
-    return [Leader(pooled=True), Follower()] if native.HAS_THREADS else [Leader(pooled=False)]
+    return [Leader(), Follower()]
 
 
 class ThreadPool:
@@ -115,17 +121,15 @@ class ThreadPool:
 
     def __init__(self, cache: CodeCache) -> None:
         self._library = Library(runner_routines(), cache)
-        self._lead = _LEADER(self._library.address(Leader(native.HAS_THREADS)))
+        self._lead = _LEADER(self._library.address(Leader()))
         self._begin()
 
     def _begin(self) -> None:
         self._size, self._cpu = 1, -1
-        self._crew = memory.words(PoolWord.WORDS)
-        self._address = memory.address(self._crew)
-        self._workers: list[ctypes.c_ulong] = []
-        if native.HAS_THREADS:
-            native.init_semaphore(self._address)
-        self.close = weakref.finalize(self, _dismiss, os.getpid(), self._crew, self._workers, self._library)
+        self._avoided: set[int] = set()
+        self._crew = _Crew(self._library)
+        self._address = memory.address(self._crew.words)
+        self.close = weakref.finalize(self, self._crew.dismiss)
         self.close.atexit = False
         self._process = os.getpid()
 
@@ -134,33 +138,51 @@ class ThreadPool:
             self._begin()
         if step_table.threads > self._size:
             self._grow(step_table.threads)
-        # Linux often wakes a thread on its waker's processor, and takes some 50 ms to part two that keep yielding.
-        if step_table.threads > 1 and self._workers and (cpu := native.current_cpu()) != self._cpu:
-            native.keep_off(cpu, list(filter(None, self._workers)))
+        # A system often wakes a thread on its waker's processor, and takes some 50 ms to part two that keep yielding.
+        if step_table.threads > 1 and (cpu := SYSTEM.current_cpu()) != self._cpu:
+            allowed = SYSTEM.allowed_cpus()
+            SYSTEM.place_threads(list(filter(None, self._crew.workers)), allowed - self._avoided - {cpu} or allowed)
             self._cpu = cpu
         self._lead(self._address, step_table.address)
 
     def _grow(self, size: int) -> None:
-        self._cpu, self._workers[:] = -1, filter(None, self._workers)
-        while native.HAS_THREADS and len(self._workers) + 1 < size and all(self._workers):
-            self._workers.append(ctypes.c_ulong())
-            native.start_thread(self._workers[-1], self._library.address(Follower()), self._address)
+        workers = self._crew.workers
+        self._cpu, workers[:] = -1, filter(None, workers)
+        self._avoided = cores.avoided_cpus(size)
+        while len(workers) + 1 < size and all(workers):
+            workers.append(ThreadHandle())
+            SYSTEM.start_thread(workers[-1], self._library.address(Follower()), self._address)
         self._size = size
-        if (count := 1 + sum(map(bool, self._workers))) < size:
+        if (count := 1 + sum(map(bool, workers))) < size:
             warn(f"this system would not start {size} threads: running on {count}")
 
 
-def _dismiss(process: int, crew: NDArray[np.int64], workers: list[ctypes.c_ulong], code: Library) -> None:
-    """Holds `code` so that it outlives the threads that run it."""
-    if process != os.getpid():
-        return
-    try:
-        crew[PoolWord.STOP] = 1
-        for _ in workers:
-            native.post_semaphore(memory.address(crew))
-        while workers:
-            if handle := workers.pop():
-                native.join_thread(handle)
-    except BaseException:
-        _ABANDONED.append((crew, code))  # Ctrl-C came, and some thread may still be on its way out
-        raise
+class _Crew:
+    """A pool's threads and what they share. It holds their `code`, so that this outlives them."""
+
+    def __init__(self, code: Library) -> None:
+        self.words = memory.words(PoolWord.WORDS)
+        self.workers: list[ThreadHandle] = []
+        self._code = code
+        self._process = os.getpid()
+        self._resources = ExitStack()
+        try:
+            self._calls = self._resources.enter_context(SYSTEM.pool_calls())
+        except OSError as error:
+            raise AutotuneError(f"{SYSTEM.name} gives this process no semaphore ({error.strerror})") from None
+        self.words[PoolWord.CALLS :] = [word for call in self._calls for word in call.words]
+
+    def dismiss(self) -> None:
+        if self._process != os.getpid():
+            return
+        try:
+            self.words[PoolWord.STOP] = 1
+            for _ in self.workers:
+                self._calls.post()
+            while self.workers:
+                if handle := self.workers.pop():
+                    SYSTEM.join_thread(handle)
+        except BaseException:
+            _ABANDONED.append(self)  # Ctrl-C came, and some thread may still be on its way out
+            raise
+        self._resources.close()

@@ -1,7 +1,6 @@
 """What a Session runs its calls on: a lane for each call in flight."""
 
 import itertools
-import os
 import sys
 import threading
 import weakref
@@ -13,7 +12,7 @@ from autotune.errors import AutotuneError
 from autotune.plan.plan import Plan
 from autotune.runtime.regions import Workspace
 from autotune.session.model_code import ModelCode
-from autotune.system import fork_safety, limits, native
+from autotune.system import cores, fork_safety, limits
 from autotune.system.affinity import pinned
 
 _Given = TypeVar("_Given")
@@ -51,7 +50,9 @@ class Server:
         self.code = code
         self._cpus = code.loaded_model.cpus
         with pinned(self._cpus):
-            room = max(1, native.default_threads() // code.loaded_model.threads)
+            threads = code.loaded_model.threads
+            # A call on one thread waits for no other, so it may as well run on an efficiency core.
+            room = cores.physical_cores() if threads == 1 else max(1, cores.default_threads() // threads)
         self.lanes = [_Lane() for _ in range(1 if code.takes_one_call else room)]
         self._turns = itertools.count()
         self._is_closed = False
@@ -104,5 +105,4 @@ def _vacate_lanes() -> None:
         lane.vacate()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_vacate_lanes)
+fork_safety.after_fork(_vacate_lanes)

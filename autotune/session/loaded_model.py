@@ -21,8 +21,9 @@ from autotune.plan.matching import PlanMatcher
 from autotune.plan.narrowed import in_float32, narrowings_of
 from autotune.plan.plan import Plan, TunedSize, plan_from
 from autotune.plan.precision import Precision
-from autotune.system import native, sysfs
-from autotune.system.affinity import CpuList, allowed_cpus, checked_cpus, pinned
+from autotune.system import cores, sysfs
+from autotune.system.affinity import CpuList, checked_cpus, pinned
+from autotune.system.backends import SYSTEM
 
 
 class LoadedModel:
@@ -142,18 +143,18 @@ def _planned_cpus(plan: Plan | None) -> tuple[int, ...] | None:
     """A plan never widens the caller's own affinity."""
     if plan is None or plan.cpus is None:
         return None
-    usable = allowed_cpus().intersection(plan.cpus)
+    usable = SYSTEM.allowed_cpus().intersection(plan.cpus)
     if len(usable) < len(set(plan.cpus)):
         way = f"using {sysfs.cpus_text(usable)}" if usable else "not pinning it"
         warn(f"the plan is for processors {sysfs.cpus_text(plan.cpus)}, which this process may not all use: {way}")
     return tuple(sorted(usable)) or None
 
 
-def _thread_limit(plan: Plan | None, threads: int | None, cores: int) -> int:
+def _thread_limit(plan: Plan | None, threads: int | None, usable: int) -> int:
     if plan is None:
-        return native.default_threads() if threads is None else threads
+        return cores.default_threads() if threads is None else threads
     most = max([plan.threads, *(layer.threads for layer in plan.layers)])
     wanted = threads or most
-    if min(wanted, most) > cores:
-        warn(f"the plan has {most} threads, but only {cores} of the cores can be used: capping its threads")
-    return min(wanted, cores)
+    if min(wanted, most) > usable:
+        warn(f"the plan has {most} threads, but only {usable} of the cores can be used: capping its threads")
+    return min(wanted, usable)

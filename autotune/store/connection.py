@@ -1,11 +1,8 @@
 """Opening a SQLite file, and its failures in a user's words."""
 
-import errno
-import fcntl
 import functools
 import os
 import sqlite3
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -13,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, printable, warn
+from autotune.system.backends import SYSTEM
 
 DEAF_WAIT_S = 0.1  # the longest that SQLite itself waits for a lock, as Python handles no signal meanwhile
 _PAUSE_S = 0.01  # between tries, since SQLite gives some locks up without waiting at all
@@ -62,7 +60,8 @@ class WaitingConnection(sqlite3.Connection):
 
     def _pauses(self) -> Iterator[bool]:
         """Each step is one pause before another try, until the time is up."""
-        if self.wait_s and _lacks_locks(beside(self.path, "").parent):
+        # SQLite reports a lack of locks as a busy database.
+        if self.wait_s and SYSTEM.lacks_locks(beside(self.path, "").parent):
             raise NoLocksError(f"{self.name} {_NO_LOCKS}")
         started = time.monotonic()
         is_silent = True
@@ -77,16 +76,6 @@ class WaitingConnection(sqlite3.Connection):
                 self.while_waiting()
             time.sleep(_PAUSE_S)
             yield True
-
-
-def _lacks_locks(folder: Path) -> bool:
-    """SQLite reports that as a busy database. Another file is tried, since closing ours would drop its locks."""
-    try:
-        with tempfile.TemporaryFile(dir=folder) as probe:
-            fcntl.lockf(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return error.errno == errno.ENOLCK
-    return False
 
 
 def connect(path: Path, name: str, options: str, wait_s: float) -> WaitingConnection:

@@ -12,7 +12,7 @@ class TuningRecord:
     max_error: float | None
     budget_s: float | None  # None if there was no limit
     seconds: float
-    load: float | None  # the system's load average over the minute before it began. None on a cluster
+    load: float | None  # the system's load average over the minute before it began. None on a cluster or Windows
     measured: int
     failed: int
     reused: int

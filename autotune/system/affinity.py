@@ -1,18 +1,14 @@
 """Which processors a thread may run on."""
 
-import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from numbers import Integral
 
 from autotune.errors import AutotuneError
 from autotune.system import sysfs
+from autotune.system.backends import SYSTEM
 
 CpuList = str | int | Iterable[int]
-
-
-def allowed_cpus() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def checked_cpus(given: CpuList | None) -> tuple[int, ...] | None:
@@ -23,12 +19,14 @@ def checked_cpus(given: CpuList | None) -> tuple[int, ...] | None:
     cpus = sysfs.parse_cpus(",".join(map(str, items))) if is_numbers or isinstance(given, str) else None
     if not cpus:
         raise AutotuneError(f"cpus must be a list of processors' numbers, such as 0-3,6, not {given!r}")
-    usable = allowed_cpus()
+    if not SYSTEM.can_pin:
+        raise AutotuneError(f"{SYSTEM.name} lets no program choose its processors: leave out cpus")
+    usable = SYSTEM.allowed_cpus()
     with pinned(cpus):
-        missing = cpus - allowed_cpus()
-    if missing or not hasattr(os, "sched_setaffinity"):
+        missing = cpus - SYSTEM.allowed_cpus()
+    if missing:
         raise AutotuneError(
-            f"this process cannot be pinned to processor {sysfs.cpus_text(missing or cpus)}: "
+            f"this process cannot be pinned to processor {sysfs.cpus_text(missing)}: "
             f"choose from {sysfs.cpus_text(usable)}"
         )
     return tuple(sorted(cpus))
@@ -36,18 +34,12 @@ def checked_cpus(given: CpuList | None) -> tuple[int, ...] | None:
 
 @contextmanager
 def pinned(cpus: Iterable[int] | None) -> Iterator[None]:
-    """Keep the calling thread on `cpus`. The threads and processes that it starts meanwhile stay there for good."""
-    if cpus is None or (before := allowed_cpus()) == set(cpus):
+    """Keep the calling thread on `cpus`. So are the pools and the workers that it starts meanwhile, for good."""
+    if cpus is None or (before := SYSTEM.allowed_cpus()) == set(cpus):
         yield
         return
     try:
-        _set(cpus)
+        SYSTEM.pin(cpus)
         yield
     finally:
-        _set(before)
-
-
-def _set(cpus: Iterable[int]) -> None:
-    # A processor can go offline or leave the cpuset at any time, which is no reason for a run to fail.
-    with suppress(OSError, AttributeError):
-        os.sched_setaffinity(0, cpus)
+        SYSTEM.pin(before)

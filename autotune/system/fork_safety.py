@@ -22,6 +22,12 @@ def hold_across_forks(lock: Any) -> None:
     _LOCKS.insert(0, lock)
 
 
+def after_fork(action: Callable[[], None]) -> None:
+    """Have each forked child call `action`, on a system that forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
 def holds_any() -> bool:
     """Whether this thread holds one of these locks, as a signal handler or a finalizer may without knowing."""
     return any(is_held(lock) for lock in _LOCKS)

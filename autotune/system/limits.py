@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from autotune.core.conv_shape import MAX_TENSOR_VALUES
 from autotune.errors import AutotuneError, TooLargeError
-from autotune.system import resources
+from autotune.system.backends import SYSTEM
 
 MAX_RANK = 16
 MAX_NODES = 100_000  # with those of subgraphs, and with functions inlined
@@ -53,7 +53,7 @@ def check_memory(size: int, subject: str) -> None:
     _unseen_bytes += size
     if _unseen_bytes >= _BYTES_BETWEEN_LOOKS:
         _unseen_bytes = 0
-        if size > (free := resources.free_bytes()):
+        if size > (free := SYSTEM.free_bytes()):
             raise TooLargeError(
                 f"{subject} needs {size / 2**20:,.0f} MB of memory, but only {free / 2**20:,.0f} MB are free: "
                 "use a smaller batch, image or model, or allow the process more memory"

@@ -1,6 +1,7 @@
 """Starting a pool of one worker process from any program: a script with no main guard, a notebook or a daemon."""
 
 import multiprocessing
+import multiprocessing.resource_tracker
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,7 +10,10 @@ from typing import Any
 
 import pebble
 import psutil
+from joblib.externals.loky.backend import resource_tracker
 from joblib.externals.loky.backend.process import LokyProcess
+
+from autotune.system.backends import SYSTEM
 
 _STARTING = threading.Lock()
 # Nothing is imported from the working folder, and NumPy starts no threads that would spin beside a timing.
@@ -27,7 +31,9 @@ class _Process(LokyProcess):  # type: ignore[misc]
 
     def start(self) -> None:
         with _STARTING, _children_allowed(), _variables_set():
-            super().start()
+            _start_helpers()
+            with SYSTEM.signals_blocked():  # or Ctrl-C would reach it while it starts
+                super().start()
 
     def terminate(self) -> None:
         """Native code that hangs would heed no gentler signal."""
@@ -51,6 +57,13 @@ class _Context:
     Process = _Process
     Pipe = multiprocessing.Pipe
     RLock = _NoLock
+
+
+def _start_helpers() -> None:
+    """loky starts these two with its first process, and they unblock signals as they do."""
+    if os.name == "posix":
+        multiprocessing.resource_tracker.ensure_running()
+        resource_tracker.ensure_running()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,7 +10,8 @@ _MOST_CPUS = 8192
 
 
 def root() -> Path:
-    return Path(os.environ.get("AUTOTUNE_SYSFS") or "/sys")
+    """Other systems have nothing under theirs."""
+    return Path(os.environ.get("AUTOTUNE_SYSFS") or ("/sys" if sys.platform == "linux" else f"{os.devnull}/sys"))
 
 
 def text(path: Path) -> str:
@@ -24,6 +26,12 @@ def number(path: Path) -> int | None:
     """The file's whole number from 0 up, or None if it cannot be read or holds anything else."""
     found = text(path)
     return int(found) if found.isdecimal() else None
+
+
+def figures(path: Path) -> dict[str, int]:
+    """The numbers in a file that has a name and a number on each line."""
+    rows = (line.split() for line in text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
 
 
 def natural(path: Path) -> list[str]:

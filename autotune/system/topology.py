@@ -11,6 +11,7 @@ from autotune.system import cpufreq, sysfs
 
 _HELD = "held at"
 _CAPPED = "up to"
+_EFFICIENCY_SHARE = 0.6  # of the highest capacity. Arm's little cores have less, and its middle ones more
 _unthrottled_khz: dict[Path, int] = {}  # each policy's maximum, when it was last seen with no thermal cap over it
 
 
@@ -21,6 +22,14 @@ def core_type(cpus: Set[int]) -> str:
         return ""
     ours = Counter(kinds.get(cpu, "unknown") for cpu in cpus)
     return " + ".join(f"{count} of {kind}" if len(ours) > 1 else kind for kind, count in sorted(ours.items()))
+
+
+def efficiency_cpus() -> set[int]:
+    """Those that are much slower than the machine's others."""
+    kinds = _kinds(sysfs.root())
+    capacities = {cpu: int(kind.partition("capacity ")[2] or 0) for cpu, kind in kinds.items()}
+    least_fast = _EFFICIENCY_SHARE * max(capacities.values(), default=0)
+    return {cpu for cpu, kind in kinds.items() if kind in ("cpu_atom", "cpu_lowpower") or capacities[cpu] < least_fast}
 
 
 @functools.cache

@@ -24,7 +24,7 @@ import psutil
 
 from autotune.core.trial import DISTURBED, Status
 from autotune.errors import AutotuneError, TooLargeError, collected_warnings, warn
-from autotune.system import native
+from autotune.system.backends import SYSTEM
 from autotune.system.spawning import spawn_pool
 
 _log = logging.getLogger(__name__)
@@ -172,7 +172,7 @@ class _Spawned:
         self._reports, self._far_end = multiprocessing.Pipe()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
-        self._pool = spawn_pool(_begin, self._far_end)
+        self._pool = spawn_pool(_begin, self._far_end, SYSTEM.allowed_cpus())
         self._process: psutil.Process | None = None
         self._started: concurrent.futures.Future[int] = concurrent.futures.Future()
         try:
@@ -237,11 +237,12 @@ def _death_from(error: Exception) -> Died:
     return Died("crashed", f"{type(error).__name__}: {error}")
 
 
-def _begin(lifeline: Any) -> None:
+def _begin(lifeline: Any, cpus: set[int]) -> None:
     """Set up a new worker, which ends when its parent does, whatever it is doing then."""
     global _lifeline
     _lifeline = lifeline
-    native.crash_quietly()
+    SYSTEM.crash_quietly()
+    SYSTEM.pin(cpus)
 
     def end_with_parent() -> None:
         with suppress(OSError):

@@ -19,7 +19,7 @@ from autotune.runtime import peak_rates
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import read_if_any
 from autotune.system import sysfs
-from autotune.system.affinity import allowed_cpus
+from autotune.system.backends import SYSTEM
 from autotune.system.topology import core_type
 
 Fact = tuple[str, object, str]
@@ -50,9 +50,9 @@ def _identity(machine: Machine) -> Iterator[Fact]:
     yield "machine", machine.fingerprint, "its fingerprint in the database"
     yield "cpu", machine.cpu, machine.microarchitecture
     yield "isa", machine.isa, " ".join(machine.features)
-    yield "cores", machine.cores, f"usable, on processors {sysfs.cpus_text(allowed_cpus())}"
+    yield "cores", machine.cores, f"usable, on processors {sysfs.cpus_text(SYSTEM.allowed_cpus())}"
     kinds: dict[str, list[int]] = {}
-    for cpu in allowed_cpus():
+    for cpu in SYSTEM.allowed_cpus():
         kinds.setdefault(core_type({cpu}), []).append(cpu)
     ways = "; ".join(f"--cpus {sysfs.cpus_text(cpus)} for {kind}" for kind, cpus in kinds.items())
     yield "core_type", machine.core_type or None, ways if len(kinds) > 1 else "all alike"

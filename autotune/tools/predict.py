@@ -21,7 +21,7 @@ from autotune.files.access import StrPath
 from autotune.graph.sizes import InputSize
 from autotune.jit.host import Host
 from autotune.store import read_if_any
-from autotune.system import native
+from autotune.system import cores
 from autotune.tuning.workload import load_workload
 
 
@@ -47,7 +47,7 @@ def forecasts(
     """For each distinct problem, the `top` quickest candidates of each algorithm that applies."""
     host = Host.detect()
     predictor = chosen_model(cost_model)
-    space = Space.load(host.target, native.default_threads() if threads is None else checked_threads(threads))
+    space = Space.load(host.target, cores.default_threads() if threads is None else checked_threads(threads))
     contents = read_if_any(db, host.machine, MOST_ROWS)
     hardware = Hardware.of(host.machine, host.target, contents.limits.get(host.machine))
     estimate = fitted((trial for _, trial in contents.trials), given)

@@ -29,8 +29,9 @@ from autotune.plan.matching import PlanMatcher
 from autotune.plan.plan import Plan, TunedSize, plan_text
 from autotune.store import Store
 from autotune.store.sweeps import SweepPoint, SweepResult, SweepRow
-from autotune.system import native
-from autotune.system.affinity import CpuList, allowed_cpus, checked_cpus, pinned
+from autotune.system import cores
+from autotune.system.affinity import CpuList, checked_cpus, pinned
+from autotune.system.backends import SYSTEM
 from autotune.tuning.context import TuningContext
 from autotune.tuning.measure.network_runner import NetworkRunner
 from autotune.tuning.measure.sandbox import Sandbox
@@ -80,11 +81,11 @@ def run_sweep(
     rows: list[SweepRow] = []
     with ExitStack() as stack:
         stack.enter_context(pinned(pins))
-        counts = grid.threads or thread_counts(native.default_threads())
-        cores = native.usable_cores()
-        if max(counts) > cores:
-            raise AutotuneError(f"{max(counts)} threads cannot be timed on {cores} usable cores: give --threads fewer")
-        clock = Clock(allowed_cpus()) if grid.frequencies else None
+        counts = grid.threads or thread_counts(cores.default_threads())
+        usable = cores.usable_cores()
+        if max(counts) > usable:
+            raise AutotuneError(f"{max(counts)} threads cannot be timed on {usable} usable cores: give --threads fewer")
+        clock = Clock(SYSTEM.allowed_cpus()) if grid.frequencies else None
         frequencies = clock.parse(grid.frequencies) if clock and grid.frequencies else [0]
         workloads = load_batches(model, grid.batch_sizes, grid.sizes, weights)
         gauge = stack.enter_context(meters.gauge_for(meter, meters.rail_names(rails)))

@@ -20,8 +20,9 @@ from autotune.plan import folder
 from autotune.plan.narrowed import in_float32
 from autotune.plan.plan import Plan, plan_from
 from autotune.plan.values import PlanContents
-from autotune.system import limits, native
+from autotune.system import cores, limits
 from autotune.system.affinity import CpuList, pinned
+from autotune.system.backends import SYSTEM
 from autotune.tuning.budget import run_deadline
 from autotune.tuning.destination import identity_of, with_late_pins
 from autotune.tuning.long_lists import within_budget
@@ -123,13 +124,13 @@ def run(
 
     `earlier` reads the plan to beat, for a machine and its thread limit. It is asked again at the end, for new pins.
     """
-    load, _, _ = os.getloadavg()
+    load = SYSTEM.load_average()
     checked = CheckedOptions(request)
     with ExitStack() as stack:
         stack.enter_context(pinned(checked.cpus))
         host = Host.detect()
         machine = host.machine
-        threads = checked.threads(machine, native.default_threads())
+        threads = checked.threads(machine, cores.default_threads())
         existing = earlier(checked, machine, threads)
         space = checked.space(host.target, threads, existing)
         gauge = stack.enter_context(meters.gauge_for(request.meter, checked.rails)) if checked.budget else None
@@ -147,7 +148,7 @@ def run(
         else:
             outcome = Tuner(checked.workload, context, store, plain, progress).predict()
         if checked.budget:
-            store.add_tuning(machine, checked.record(outcome, started, round(load, 2)))
+            store.add_tuning(machine, checked.record(outcome, started, load and round(load, 2)))
     with suppress(AutotuneError):  # a pipe reads only once, and a file may be gone by now
         latest = earlier(checked, machine, threads)
         outcome = replace(outcome, plan=with_late_pins(outcome.plan, checked.workload, existing, latest))

@@ -19,7 +19,7 @@ from autotune.graph.model import ModelLike, load_model
 from autotune.graph.sizes import InputSize, check_batch_size, input_shapes
 from autotune.graph.structure import digest_of
 from autotune.plan.partial import may_be_product
-from autotune.system import native
+from autotune.system import cores
 from autotune.tuning.groups import LayerGroup, layer_groups
 from autotune.tuning.network import TracedNetwork, network_at, network_for
 from autotune.tuning.shape_lists import is_shape_list, read_shape_list
@@ -100,7 +100,7 @@ def load_workload(
             raise AutotuneError("a shape list has no network to feed: leave out --inputs")
         return _listed(Path(source), batch_size)
     model = load_model(source, weights)
-    threads = threads or native.default_threads()
+    threads = threads or cores.default_threads()
     if inputs is None:
         networks = [network_at(model, shapes, threads) for shapes in input_shapes(model, batch_size, sizes)]
         return Workload(model.label, list(map(_section, networks)))
@@ -124,7 +124,7 @@ def load_batches(
         elif batch and not isinstance(size, Mapping):
             size = (batch, *size[1:])
         [shapes] = input_shapes(model, batch or None, [size])
-        network = network_at(model, shapes, native.default_threads())
+        network = network_at(model, shapes, cores.default_threads())
         found[tuple(shapes.items())] = Workload(model.label, [_section(network)])
     return list(found.values())
 

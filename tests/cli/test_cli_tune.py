@@ -177,7 +177,7 @@ def test_ctrl_c_keeps_the_rows_and_leaves_no_process(moment):
     # A shell starts its background jobs with Ctrl-C ignored.
     script = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "from autotune.system import native; native.usable_cores = lambda: 2\n"
+        "from autotune.system import cores; cores.usable_cores = lambda: 2\n"
         "from autotune.tuning.measure.load_monitor import LoadMonitor; LoadMonitor.share = lambda _: 1\n"
         "from autotune.cli.main import tune_network; tune_network()"
     )

@@ -161,7 +161,7 @@ import os, subprocess
 from pathlib import Path
 from test_loading_code import filled, finds_probe
 folder = filled(Path("/mnt/code"), is_public=True)
-os.geteuid, cache = lambda: {NOBODY}, __import__("autotune.jit.cache").jit.cache
+os.geteuid, cache = lambda: {NOBODY}, __import__("autotune.system.backends.posix").system.backends.posix
 cache._ROOT = {NOBODY}
 assert finds_probe(Path("/mnt/code"))
 folder.chmod(0o777)

@@ -20,7 +20,7 @@ def planned(net, outputs, algorithm, params=None, threads=2):
     settings = {"algorithm": algorithm, "params": params or {}, "threads": threads, "group": None}
     plan = replace(plan, layers=tuple(replace(layer, **settings) for layer in plan.layers))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("autotune.system.native.usable_cores", lambda: threads)
+        patch.setattr("autotune.system.cores.usable_cores", lambda: threads)
         session = autotune.Session(model, replace(plan, threads=threads))
     for feed in net.feed(), net.feed():
         assert_close(session.run(None, feed), oracle(model).run(None, feed))

@@ -23,7 +23,8 @@ from autotune.errors import NewerFormatError, TooLargeError
 from autotune.files.arrays import map_array, read_arrays
 from autotune.graph.model import load_model
 from autotune.jit.target import host_target
-from autotune.system import limits, resources
+from autotune.system import cgroups, limits
+from autotune.system.backends import SYSTEM
 from autotune.tuning.shape_lists import read_shape_list
 
 HUGE = 2**20
@@ -37,7 +38,7 @@ def no_code(monkeypatch):
 
 @pytest.fixture
 def small_machine(monkeypatch):
-    monkeypatch.setattr(resources, "free_bytes", lambda: 100 << 20)
+    monkeypatch.setattr(SYSTEM, "free_bytes", lambda: 100 << 20)
 
 
 @pytest.fixture(scope="module")
@@ -127,11 +128,11 @@ def test_room_in_cgroups(sysfs):
         (folder := sysfs / "fs/cgroup" / group).mkdir(parents=True, exist_ok=True)
         for name, value in values.items():
             (folder / f"memory.{name}").write_text(f"{value}\n")
-    assert list(resources.cgroup_rooms("0::/a/b\n4:memory:/c\n1:cpu:/a")) == [400, 70]
+    assert list(cgroups.rooms("0::/a/b\n4:memory:/c\n1:cpu:/a")) == [400, 70]
     (sysfs / "fs/cgroup/memory.max").write_text("9000")
     (sysfs / "fs/cgroup/memory/memory.limit_in_bytes").write_text("1450")
     (sysfs / "fs/cgroup/memory.current").write_text("8000")
-    assert resources.free_bytes() == 1000
+    assert SYSTEM.free_bytes() == 1000
 
 
 @pytest.mark.parametrize(("error", "message"), [(MemoryError, "not enough memory"), (RecursionError, "too deeply")])

@@ -25,7 +25,7 @@ from autotune.kernels.registry import ALGORITHMS
 from autotune.plan import file_format
 from autotune.store import Store, connection, read, schema
 from autotune.store.reader import query
-from autotune.system import native
+from autotune.system import cores
 
 MODEL, FEED = FIXTURES / "small.onnx", {"x0": image(1, 8, 12, 12)}
 MACHINE = Machine(
@@ -193,7 +193,7 @@ def test_a_plan_opens_whole(tmp_path):
 @pytest.fixture
 def old_plan(monkeypatch):
     """As if it had been tuned here."""
-    monkeypatch.setattr(native, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     return replace(Plan.load(FIXTURES / "plan-1.json"), machine=this_machine(host_target()), cpus=None)
 
 

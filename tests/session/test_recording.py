@@ -65,7 +65,8 @@ def test_each_model_has_a_private_recording():
         del session
     assert (calls(), calls(load_model(ABSOLUTE))) == ({3: 2, 5: 1}, {7: 50})
     np.testing.assert_array_equal(read_samples("rec", MODEL).feeds[0]["x"], feed(3)["x"])
-    assert {stat.S_IMODE(path.stat().st_mode) for path in Path().rglob("*")} == {0o600, 0o700}
+    if os.name == "posix":
+        assert {stat.S_IMODE(path.stat().st_mode) for path in Path().rglob("*")} == {0o600, 0o700}
     onnx.save(NEGATE, "m.onnx")
     assert rows("autotune run m.onnx rec --top 0 --summary")[0]["samples"] == 3
     onnx.save(chain(), "other.onnx")
@@ -96,6 +97,7 @@ def test_a_recording_is_bounded_and_keeps_a_rare_large_feed(monkeypatch):
     assert len(samples.calls) <= 50 + len(files)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_threads_and_forks_count_each_call_once():
     recorder = Recorder.from_environment(MODEL)
 
@@ -113,6 +115,7 @@ def test_threads_and_forks_count_each_call_once():
     assert calls() == {2: 600, 3: 600, 4: 600}
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
 def test_a_kill_in_mid_write_leaves_a_whole_recording():
     recorder = Recorder.from_environment(MODEL)
     recorder.note(feed(3))
@@ -130,6 +133,7 @@ def test_a_kill_in_mid_write_leaves_a_whole_recording():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("obstacle", ["file", "link", "full disk"])
+@pytest.mark.skipif(os.name != "posix", reason="makes links")
 def test_a_folder_that_cannot_be_written_fails_no_run(obstacle, monkeypatch, caplog):
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

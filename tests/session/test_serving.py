@@ -11,7 +11,6 @@ from paths import PYTHONPATH, ROOT
 from small_models import chain, expected, image
 
 from autotune import Session
-from autotune.system import native
 
 CASES = ROOT / "tests/support/serving_cases.py"
 LAYERS = (32, 3), (32, 3), (8, 1)
@@ -27,7 +26,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.skipif(not native.HAS_THREADS, reason="needs the thread pool")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     "case", re.findall(r"^def ([a-z]\w*_\w*)\(\):\n(?!    return)", CASES.read_text(), re.MULTILINE)
 )

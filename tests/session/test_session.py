@@ -14,7 +14,7 @@ import autotune
 from autotune import AutotuneError, AutotuneWarning, Session
 from autotune.jit.target import host_target
 from autotune.runtime.thread_pool import ThreadPool
-from autotune.system import native
+from autotune.system import cores
 
 FIXED, FREE = chain(), chain(("batch", 8, "height", "width"))
 X = image(1, 8, 12, 12)
@@ -161,7 +161,7 @@ def test_settings_that_cannot_run_give_way_to_defaults(plan, change, cause):
 
 def test_threads_are_capped(plan, monkeypatch):
     assert {config.threads for config in configs_in_use(Session(FIXED, plan, threads=1))} == {1}
-    monkeypatch.setattr(native, "usable_cores", lambda: 1)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 1)
     with pytest.warns(AutotuneWarning, match="2 threads, but only 1"):
         session = Session(FIXED, plan)
     assert {config.threads for config in configs_in_use(session)} == {1}
@@ -250,9 +250,9 @@ DEPLOYED = """
 import gc, os, sys, time
 import numpy as np
 import autotune
-from autotune.system import native
+from autotune.system import cores
 
-native.usable_cores = lambda: 2
+cores.usable_cores = lambda: 2
 feed = {"x": np.ones((1, 8, 12, 12), np.float32)}
 session = autotune.Session("m.onnx", plan="plan.json")
 threads = set(os.listdir("/proc/self/task"))
@@ -278,7 +278,7 @@ left_open.run(None, feed)
 """
 
 
-@pytest.mark.skipif(not native.HAS_THREADS, reason="needs the thread pool")
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_deployed_plan_loads_no_tuner_survives_a_fork_and_ends_its_threads(plan, tmp_path):
     onnx.save(FIXED, tmp_path / "m.onnx")
     plan.save(tmp_path / "plan.json")

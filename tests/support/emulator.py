@@ -13,31 +13,47 @@ from autotune.jit.cache import CodeCache
 from autotune.jit.compiler import with_callees
 from autotune.jit.target import named_target
 from autotune.kernels.runner import Follower, Leader, PoolWord
+from autotune.system.backends.interface import CALL_ARGUMENTS, PoolCalls
 
 COMPILER, QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 AVAILABLE = platform.machine() == "x86_64" and all(map(shutil.which, (COMPILER, QEMU)))
 BASE, SIZE = 0x2000_0000_0000, 1 << 28
+CALLS = {
+    "wait": "sem_wait, &semaphore",
+    "try_wait": "sem_trywait, &semaphore",
+    "post": "sem_post, &semaphore",
+    "give_way": "sched_yield, 0",
+    "prepare_nap": "sched_yield, 0",
+    "nap": "usleep, (void *)50",
+    "read_clock": "clock_gettime, (void *)CLOCK_MONOTONIC",
+}
 
 MAIN = f"""
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-void {Leader(True).symbol}(long *, long);
+#include <unistd.h>
+void {Leader().symbol}(long *, long);
 void *{Follower().symbol}(void *);
 int main(int count, char **words) {{
     static long crew[{PoolWord.WORDS}] __attribute__((aligned(64)));
+    static sem_t semaphore;
+    void *calls[][2] = {{{", ".join("{" + CALLS[name] + "}" for name in PoolCalls._fields)}}};
+    for (int i = 0; i < {len(CALLS)}; i++)
+        for (int j = 0; j < 2; j++) crew[{PoolWord.CALLS} + i * {1 + CALL_ARGUMENTS} + j] = (long)calls[i][j];
     pthread_t workers[64];
     int helpers = atoi(words[3]) - 1;
     if (mmap((void *){BASE}, {SIZE}, PROT_READ | PROT_WRITE, MAP_SHARED, open(words[1], O_RDWR), 0) != (void *){BASE})
         return 1;
-    sem_init((sem_t *)crew, 0, 0);
+    sem_init(&semaphore, 0, 0);
     for (int i = 0; i < helpers; i++) pthread_create(&workers[i], 0, {Follower().symbol}, crew);
     unsigned before = __builtin_aarch64_get_fpcr();
-    {Leader(True).symbol}(crew, atol(words[2]));
+    {Leader().symbol}(crew, atol(words[2]));
     crew[{PoolWord.STOP}] = 1;
-    for (int i = 0; i < helpers; i++) sem_post((sem_t *)crew);
+    for (int i = 0; i < helpers; i++) sem_post(&semaphore);
     for (int i = 0; i < helpers; i++) pthread_join(workers[i], 0);
     return __builtin_aarch64_get_fpcr() == before ? 0 : 2;
 }}
@@ -71,7 +87,7 @@ class Emulator:
         return self._floats[start : self.used].view(np.uint8)[:size].view(element.numpy)
 
     def link(self, routines, cache=None):
-        everything = with_callees([*routines, Leader(True), Follower()])
+        everything = with_callees([*routines, Leader(), Follower()])
         for symbol, routine in everything.items():
             (self.folder / f"{symbol}.o").write_bytes(self.cache.get(routine))
         objects = ["main.o", *(f"{symbol}.o" for symbol in everything)]

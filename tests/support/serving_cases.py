@@ -24,9 +24,9 @@ from autotune.jit.target import host_target
 from autotune.kernels.probes import FmaProbe
 from autotune.session import model_code
 from autotune.session.loaded_model import LoadedModel
-from autotune.system import native
+from autotune.system import cores
 
-native.default_threads = native.usable_cores = lambda: 2
+cores.default_threads = cores.usable_cores = lambda: 2
 MODEL = "m.onnx"
 FEEDS = [{"x": x} for x in np.load("x.npy")]
 EXPECTED = np.load("y.npy")

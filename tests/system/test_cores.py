@@ -22,10 +22,10 @@ from autotune.jit.target import host_target
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.store.reader import query
 from autotune.system import topology
-from autotune.system.affinity import allowed_cpus
+from autotune.system.backends import SYSTEM
 
 MODEL, FEED = chain(layers=((16, 3),)), {"x": image(1, 8, 12, 12)}
-*OTHERS, LAST = sorted(allowed_cpus())
+*OTHERS, LAST = sorted(SYSTEM.allowed_cpus())
 needs_two = pytest.mark.skipif(not OTHERS, reason="needs two processors")
 
 
@@ -123,8 +123,8 @@ AMD_TURBO = {"scaling_driver": "amd-pstate-epp", "cpuinfo_max_freq": 4700000}
 
 @pytest.mark.parametrize("files", [ACPI_TURBO, INTEL_TURBO, AMD_TURBO])
 def test_a_turbo_frequency_is_never_held(sysfs, files):
-    policy, top = cpufreq(sysfs, allowed_cpus(), listed=False), files["cpuinfo_max_freq"]
-    write(sysfs / f"devices/system/cpu/cpu{min(allowed_cpus())}", {"acpi_cppc/nominal_freq": 2000})
+    policy, top = cpufreq(sysfs, SYSTEM.allowed_cpus(), listed=False), files["cpuinfo_max_freq"]
+    write(sysfs / f"devices/system/cpu/cpu{min(SYSTEM.allowed_cpus())}", {"acpi_cppc/nominal_freq": 2000})
     write(policy, files | {"scaling_min_freq": top, "scaling_max_freq": top})
     machine = this_machine(host_target())
     assert (machine.frequency_mhz, machine.power_mode) == (0, f"turbo up to {top // 1000} MHz")
@@ -151,7 +151,7 @@ def test_boost_that_is_turned_off_is_a_power_mode(sysfs, switch, off):
 
 
 def test_a_held_or_capped_clock_and_a_power_mode_each_make_another_machine(sysfs):
-    policy, seen = cpufreq(sysfs, allowed_cpus()), [this_machine(host_target())]
+    policy, seen = cpufreq(sysfs, SYSTEM.allowed_cpus()), [this_machine(host_target())]
     for folder, files in (
         (policy, {"scaling_max_freq": 1190400}),
         (policy, {"scaling_min_freq": 1190400}),
@@ -172,13 +172,15 @@ def test_a_held_or_capped_clock_and_a_power_mode_each_make_another_machine(sysfs
 @needs_two
 def test_tuning_and_inference_run_where_they_are_pinned(sysfs, tmp_path, monkeypatch):
     hybrid(sysfs)
-    run, places, everywhere = ThreadPool.run, set(), allowed_cpus()
-    monkeypatch.setattr(ThreadPool, "run", lambda *arguments: (places.add(tuple(allowed_cpus())), run(*arguments)))
+    run, places, everywhere = ThreadPool.run, set(), SYSTEM.allowed_cpus()
+    monkeypatch.setattr(
+        ThreadPool, "run", lambda *arguments: (places.add(tuple(SYSTEM.allowed_cpus())), run(*arguments))
+    )
     options = {"budget": 3000, "algorithms": "im2col", "db": tmp_path / "tuning.db"}
     autotune.tune(MODEL, cpus=str(LAST), **options).save(tmp_path / "plan.json")
     plan = Plan.load(tmp_path / "plan.json")
     Session(MODEL, plan).run(None, FEED)
-    assert (places, allowed_cpus()) == ({(LAST,)}, everywhere)
+    assert (places, SYSTEM.allowed_cpus()) == ({(LAST,)}, everywhere)
     assert (plan.cpus, plan.threads, plan.machine.core_type) == ((LAST,), 1, "cpu_atom")
     with pytest.warns(AutotuneWarning, match="tuned on cores of type 'cpu_atom', but runs on 'cpu_core'"):
         Session(MODEL, plan, cpus=[OTHERS[0]]).run(None, FEED)

@@ -12,7 +12,7 @@ from small_models import programs
 import autotune
 from autotune.jit import cache
 from autotune.jit.target import host_target
-from autotune.system import native, resources
+from autotune.system import cgroups, cores
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_cgroup_quotas(files, memberships, quotas, tmp_path, monkeypatch):
         (path := tmp_path / "fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
     monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path))
-    assert list(resources.cgroup_quotas(memberships)) == quotas
+    assert list(cgroups.quotas(memberships)) == quotas
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_cgroup_quotas(files, memberships, quotas, tmp_path, monkeypatch):
 def test_every_limit_of_a_cgroup_binds_and_its_caches_give_way(sysfs, files, room):
     folder, memberships = ("fs/cgroup", "0::/") if "max" in files else ("fs/cgroup/memory", "4:memory:/docker/abc")
     write(sysfs / folder, {f"memory.{name}": value for name, value in files.items()})
-    assert list(resources.cgroup_rooms(memberships)) == [room]
+    assert list(cgroups.rooms(memberships)) == [room]
 
 
 @pytest.mark.parametrize(("cpus", "quotas", "threads"), [(8, [], 4), (8, [2.5, 3.0], 2), (8, [0.1], 1), (1, [9.0], 1)])
@@ -60,8 +60,8 @@ def test_the_default_thread_count(cpus, quotas, threads, tmp_path, monkeypatch):
         (folder / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
     monkeypatch.setenv("AUTOTUNE_SYSFS", str(tmp_path))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
-    monkeypatch.setattr(resources, "cgroup_quotas", lambda _: quotas)
-    assert native.default_threads() == threads
+    monkeypatch.setattr(cgroups, "quotas", lambda _: quotas)
+    assert cores.default_threads() == threads
 
 
 def small_net():

@@ -1,12 +1,12 @@
 import itertools
 import json
-import os
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 from commands import command, refusal, rows
 from handmade import Net
@@ -16,7 +16,8 @@ import autotune
 from autotune import AutotuneWarning
 from autotune.core.accuracy import Distance
 from autotune.runtime import peak_rates
-from autotune.system import native
+from autotune.system import cores
+from autotune.system.backends import SYSTEM
 from autotune.tools.benchmark import profile
 from autotune.tools.benchmark.race import Entrant, Length, RaceResult, race
 
@@ -26,7 +27,7 @@ MODEL = chain(("batch", 8, 12, 12), ((16, 3), (8, 1)))
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(native, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     onnx.save(MODEL, "m.onnx")
 
 
@@ -70,12 +71,12 @@ def test_a_comparison_checks_every_output_and_states_its_settings():
 
 def test_a_peer_that_fails_is_left_out_and_no_process_stays():
     def children():
-        return {pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()}
+        return set(psutil.Process().children())
 
     before, entrants = children(), {"a": Entrant("onnxruntime"), "b": Entrant("no such engine")}
     with pytest.warns(AutotuneWarning, match="b cannot run the model"):
         found = race(
-            entrants, Path("m.onnx"), {"x": image(1, 8, 12, 12)}, ["y"], 1, os.sched_getaffinity(0), Length(0, 2)
+            entrants, Path("m.onnx"), {"x": image(1, 8, 12, 12)}, ["y"], 1, SYSTEM.allowed_cpus(), Length(0, 2)
         )
     assert list(found) == ["a"]
     assert children() <= before

@@ -16,7 +16,7 @@ from autotune.core.problem import Config
 from autotune.core.trial import Trial
 from autotune.kernels.registry import ALGORITHMS
 from autotune.store import Store
-from autotune.system import native
+from autotune.system import cores
 from autotune.tools.report.evidence import evidence_for, timed
 from autotune.tuning.measure.verify import Fixture
 
@@ -42,7 +42,7 @@ TUNE = "tune-network m.onnx -o p.json --db t.db --space space.toml --threads 1 -
 @pytest.fixture(autouse=True)
 def plan(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(native, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
     onnx.save(MODEL, "m.onnx")
     Path("space.toml").write_text(SPACE)
     forced(autotune.tune("m.onnx", threads=1, budget=0, db="t.db"), "direct").save("p.json")
@@ -276,8 +276,8 @@ def test_a_folder_serves_each_cpu_its_own_plan(plan, monkeypatch):
 
 
 def test_the_nearest_machine_and_the_right_model_win(plan):
-    for cores, model in (1, "m.onnx"), (8, "m.onnx"), (2, "other.onnx"):
-        replace(plan, machine=replace(plan.machine, cores=cores), threads=cores, model=model, digest=None).save(
+    for count, model in (1, "m.onnx"), (8, "m.onnx"), (2, "other.onnx"):
+        replace(plan, machine=replace(plan.machine, cores=count), threads=count, model=model, digest=None).save(
             "plans/"
         )
     Path("plans/notes.json").write_text("[]")

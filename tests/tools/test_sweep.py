@@ -14,8 +14,8 @@ from autotune.cli.sweep import sweep as command
 from autotune.energy import meters
 from autotune.store.reader import query
 from autotune.store.sweeps import SweepPoint, SweepResult, SweepRow
-from autotune.system import native
-from autotune.system.affinity import allowed_cpus
+from autotune.system import cores
+from autotune.system.backends import SYSTEM
 from autotune.tuning.measure.network_runner import NetworkRunner
 
 MODEL = chain(("batch", 8, 12, 12), ((16, 3), (8, 1)))
@@ -25,8 +25,8 @@ FLOPS = 2 * 144 * (16 * 8 * 9 + 8 * 16)
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch, sysfs):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(native, "usable_cores", lambda: 2)
-    monkeypatch.setattr(native, "default_threads", lambda: 2)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 2)
+    monkeypatch.setattr(cores, "default_threads", lambda: 2)
     onnx.save(MODEL, "m.onnx")
 
 
@@ -63,7 +63,7 @@ def test_any_row_can_be_saved_as_a_plan():
 
 @pytest.mark.filterwarnings("ignore:there is no meter, and the estimate knows nothing of the clock")
 def test_a_sweep_that_is_cut_short_resumes_and_puts_the_clock_back(sysfs, monkeypatch):
-    policy, race, held = cpufreq(sysfs, allowed_cpus()), NetworkRunner.race, []
+    policy, race, held = cpufreq(sysfs, SYSTEM.allowed_cpus()), NetworkRunner.race, []
 
     def cut_short(*arguments):
         held.append(limits(policy))
@@ -84,7 +84,7 @@ def test_a_sweep_that_is_cut_short_resumes_and_puts_the_clock_back(sysfs, monkey
 
 
 def test_the_clock_is_left_alone_unless_asked(sysfs):
-    policy = cpufreq(sysfs, allowed_cpus())
+    policy = cpufreq(sysfs, SYSTEM.allowed_cpus())
     before = {path: path.stat().st_mtime_ns for path in policy.iterdir()}
     assert sweep("m.onnx --threads 1 --algorithms direct")[0]["frequency_mhz"] is None
     assert {path: path.stat().st_mtime_ns for path in policy.iterdir()} == before

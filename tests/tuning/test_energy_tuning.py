@@ -21,8 +21,7 @@ from autotune.energy import meters
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import Store
 from autotune.store.reader import query
-from autotune.system import native
-from autotune.system.affinity import allowed_cpus
+from autotune.system.backends import SYSTEM
 from autotune.tuning.select.latency_limit import CostedChoice, within
 
 MODEL = chain((1, 16, 12, 12), ((16, 3), (16, 3), (24, 3)))
@@ -203,7 +202,7 @@ def test_the_choice_within_a_limit_is_near_the_best_of_all(seed):
     assert cost(picks) < 1.05 * min(map(cost, itertools.product(*choices)))
 
 
-@pytest.mark.skipif(not native.HAS_THREADS or len(allowed_cpus()) < 2, reason="needs two cores")
+@pytest.mark.skipif(len(SYSTEM.allowed_cpus()) < 2, reason="needs two cores")
 def test_under_an_energy_plan_a_thread_sleeps_through_the_layers_that_leave_it_out():
     model, feed = chain((1, 64, 160, 160), ((64, 3), (64, 3), (8, 1))), {"x": image(1, 64, 160, 160)}
     plan = autotune.tune(model, budget=0, threads=2, algorithms="direct")

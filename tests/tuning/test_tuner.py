@@ -20,7 +20,7 @@ from autotune.jit.target import host_target
 from autotune.kernels.registry import ALGORITHMS
 from autotune.runtime.thread_pool import ThreadPool
 from autotune.store import Store
-from autotune.system import native
+from autotune.system import cores
 from autotune.tuning.measure.layer_bench import LayerBench
 from autotune.tuning.measure.network_runner import NetworkRunner
 from autotune.tuning.measure.verify import Fixture
@@ -112,7 +112,7 @@ def test_a_space_with_nothing_legal_is_reported(tune):
 
 @pytest.mark.parametrize(("objective", "threads"), [("time", 4), ("edp", 2), ("energy", 1)])
 def test_the_objective_picks_among_stored_rows(tune, tmp_path, monkeypatch, objective, threads):
-    monkeypatch.setattr(native, "usable_cores", lambda: 4)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 4)
     plan = tune(space=None, budget=0)
     problem = SizedProblem((plan.layers[0].shape,))
     with Store(tmp_path / "tuning.db") as store:

@@ -1,9 +1,9 @@
 """What `tune-network` prints at the end."""
 
-import shlex
 from collections.abc import Iterator
 
 from autotune.cli.output.plan import machine_line, network_line, precision_lines
+from autotune.system.backends import SYSTEM
 from autotune.tuning.measure.paired import Margin
 from autotune.tuning.result import TuningResult
 from autotune.tuning.select.end_to_end import Verdict
@@ -22,7 +22,7 @@ def summary(outcome: TuningResult, path: str, model: str, names_machine: bool = 
     failed = f", of which {outcome.failed} failed" if outcome.failed else ""
     early = " Nothing was left to gain." if outcome.ended_early else ""
     yield f"Measured {outcome.measured} candidates{failed}, and reused {outcome.reused}.{early} The plan is in {path}"
-    yield f"Next: {shlex.join(_next_command(outcome, path, model))}"
+    yield f"Next: {SYSTEM.join_command(_next_command(outcome, path, model))}"
 
 
 def _next_command(outcome: TuningResult, path: str, model: str) -> list[str]:

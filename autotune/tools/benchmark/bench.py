@@ -25,7 +25,7 @@ from autotune.plan.plan import Plan
 from autotune.session.loaded_model import LoadedModel
 from autotune.session.model_code import ModelCode
 from autotune.session.session import Session
-from autotune.system import native
+from autotune.system import cores
 from autotune.system.affinity import CpuList, pinned
 from autotune.tools.benchmark.engines import OURS, PEERS
 from autotune.tools.benchmark.race import (
@@ -156,8 +156,6 @@ def _compared(
     peers: dict[str, str],
     length: Length,
 ) -> list[Row]:
-    if not native.HAS_THREADS:
-        raise AutotuneError("engines can be compared only on Linux")
     threads, outputs = loaded_model.threads, [port.name for port in loaded_model.model.outputs]
     shapes = {name: np.shape(value) for name, value in feeds[0].items()}
     ModelCode(loaded_model).first_executable(shapes)  # what does not fit is reported here, not in a child's log
@@ -168,7 +166,7 @@ def _compared(
             loaded_model.plan.save(plan)
         entrants = {OURS: Entrant(OURS, plan)} | {name: Entrant(name) for name in peers}
         path = _as_file(model, weights, Path(folder, "model.onnx"))
-        cpus = native.first_cpus(threads)
+        cpus = cores.first_cpus(threads)
         if len(feeds) > 1:
             results = race_stream(entrants, path, feeds, outputs, threads, cpus, length)
         else:

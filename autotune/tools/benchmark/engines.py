@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 _NamedArrays = dict[str, NDArray[Any]]
@@ -197,7 +198,8 @@ def _serve(case: Case) -> None:
     """Load the engine, then answer each question on standard input."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # some engines chatter
-    os.sched_setaffinity(0, case.cpus)
+    if hasattr(psutil.Process, "cpu_affinity"):  # macOS lets no process be pinned
+        psutil.Process().cpu_affinity(case.cpus)
     feeds = [_read_feed(case, number) for number in range(case.feeds)]
     try:
         run, settings = _ENGINES[case.engine](case, feeds[0])

@@ -1,17 +1,14 @@
 """A fair race of engines: the same cores, inputs and thread count, in short alternating turns."""
 
-import functools
 import itertools
 import json
 import math
-import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from operator import methodcaller
@@ -19,11 +16,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from autotune.core.accuracy import Distance
 from autotune.core.arrays import Array
 from autotune.errors import AutotuneError, warn
-from autotune.system import native
+from autotune.system.backends import SYSTEM
 from autotune.tools.benchmark import engines
 from autotune.tools.benchmark.engines import OURS, PEERS, Case
 from autotune.tuning.measure.paired import Margin
@@ -181,7 +179,7 @@ def _loaded(
                 package=package,
                 feeds=len(feeds),
             )
-            running[label] = stack.enter_context(closing(_Contestant(label, case)))
+            running[label] = _Contestant(label, case, stack)
         _each(running, _Contestant.start)
         yield running
 
@@ -224,20 +222,15 @@ def _turn(length: Length, results: Sequence[RaceResult], done: int) -> tuple[int
 class _Contestant:
     """An engine's process, which is stopped between its turns so that its idle threads cannot spin."""
 
-    def __init__(self, label: str, case: Case) -> None:
+    def __init__(self, label: str, case: Case, stack: ExitStack) -> None:
+        """The process ends when `stack` closes."""
         self.case = case
         self._label = label
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", engines.__file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            process_group=0,  # so that Ctrl-C is ours alone
-            # It is stopped between its turns, and would then outlive a parent that was killed.
-            preexec_fn=functools.partial(native.die_with, os.getpid()),
-        )
+        self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        child = SYSTEM.child([sys.executable, "-P", engines.__file__], text=True, **streams)
+        self._process = stack.enter_context(child).process
+        self._stopped: list[psutil.Process] = []
 
     def start(self) -> None:
         self.result = RaceResult(self.ask(asdict(self.case))["settings"], [])
@@ -251,24 +244,28 @@ class _Contestant:
     def turn(self, question: object) -> None:
         self.result.turns_ms.append(self.ask(question)["times_ms"])
 
-    def close(self) -> None:
-        self._process.kill()
-        with suppress(OSError):
-            self._process.communicate()
-        self._log.close()
-
     def ask(self, question: object) -> dict[str, Any]:
         process = self._process
         assert process.stdin and process.stdout
-        process.send_signal(signal.SIGCONT)
+        with suppress(psutil.NoSuchProcess):
+            while self._stopped:
+                self._stopped.pop().resume()
         time.sleep(_PAUSE_SECONDS)
-        with suppress(BrokenPipeError):
+        with suppress(OSError):  # it has died
             print(json.dumps(question), file=process.stdin, flush=True)
         answer: dict[str, Any] = json.loads(process.stdout.readline() or "{}") or {"failure": self._death()}
-        process.send_signal(signal.SIGSTOP)
+        self._stop()
         if "failure" in answer:
             raise AutotuneError(f"{self._label} cannot run the model ({answer['failure'][:_LONGEST_FAILURE]})")
         return answer
+
+    def _stop(self) -> None:
+        """On Windows, a virtual environment's Python only launches the real one."""
+        with suppress(psutil.NoSuchProcess):
+            launched = psutil.Process(self._process.pid)
+            for process in launched, *launched.children():
+                process.suspend()
+                self._stopped.append(process)
 
     def _death(self) -> str:
         """Why there is no answer, with the last line that the process printed."""

@@ -19,7 +19,7 @@ from autotune.files.access import StrPath
 from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.host import Host
-from autotune.system import limits, native
+from autotune.system import cores, limits
 from autotune.system.affinity import CpuList, pinned
 from autotune.tools.study.cells import StudyCell, fastest
 from autotune.tools.study.figure import check_drawable, draw
@@ -108,7 +108,7 @@ def study(
     with ExitStack() as stack:
         stack.enter_context(pinned(checked.cpus))
         host = Host.detect()
-        most_threads = checked.threads(host.machine, native.default_threads())
+        most_threads = checked.threads(host.machine, cores.default_threads())
         gauge = stack.enter_context(meters.gauge_for(meter, checked.rails))
         store = stack.enter_context(checked.store())
         context = checked.context(checked.space(host.target, most_threads, None), host.machine, store, gauge)

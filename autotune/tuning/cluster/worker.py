@@ -24,7 +24,8 @@ from autotune.errors import AutotuneError, collected_warnings
 from autotune.jit.host import Host
 from autotune.kernels.registry import ALGORITHMS
 from autotune.store import rows
-from autotune.system import native, sysfs
+from autotune.system import cores, sysfs
+from autotune.system.backends import SYSTEM
 from autotune.tuning.context import TuningContext
 from autotune.tuning.groups import LayerGroup
 from autotune.tuning.measure.layer_runner import LayerRunner
@@ -68,13 +69,13 @@ def survey(meter: str, rails: Sequence[str]) -> str:
     """Describe this worker as JSON. `claims` are what a timing needs to itself: the cores, and any meter."""
     host = Host.detect()
     with collected_warnings(), meters.gauge_for(meter, rails) as gauge:
-        claims = [f"core {name}" for name in native.allowed_cores()]
+        claims = [f"core {name}" for name in SYSTEM.cores()]
         if gauge:
             claims.append("meter")
     # Containers on one host share this.
     host_id = sysfs.text(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
     facts = {"machine": asdict(host.machine), "target": asdict(host.target)}
-    return json.dumps(facts | {"threads": native.default_threads(), "host": host_id, "claims": claims})
+    return json.dumps(facts | {"threads": cores.default_threads(), "host": host_id, "claims": claims})
 
 
 def tune_shard(job: ShardJob, topic: str) -> str:
@@ -144,8 +145,11 @@ def _tune(job: ShardJob, tell: Callable[[Message], None], tick: Callable[[], Non
 def _claim(claims: Collection[str], stack: ExitStack, until: float, tick: Callable[[], None]) -> bool:
     """Lock the claims against other clients' jobs, and return whether that was done in time.
 
-    Each lock is an abstract socket's name, which is no file, and is freed when its process dies.
+    Each lock is an abstract socket's name, which is no file, and is freed when its process dies. Only Linux
+    has those. Elsewhere the client still keeps its own jobs apart.
     """
+    if SYSTEM.name != "Linux":
+        return True
     while True:
         with ExitStack() as held:
             try:

@@ -3,6 +3,7 @@
 import time
 
 from autotune.errors import AutotuneError
+from autotune.system.backends import SYSTEM
 
 # The processor time that a run may go without: a share of its length, more for each thread's interrupts,
 # and the time that a sleeping thread takes to wake.
@@ -47,7 +48,9 @@ class LoadMonitor:
     def share(self) -> float:
         """Return the processor time that the block got, over the least that an undisturbed one gets."""
         slack = _SLACK + _SLACK_A_THREAD * self.threads
-        least_ms = self.wall_ms * (self.busy_cores - slack) - WAKE_MS * self.wakes
+        least_ms = (
+            self.wall_ms * (self.busy_cores - slack) - WAKE_MS * self.wakes - SYSTEM.cpu_time_step_ms * self.threads
+        )
         return self._used_ms / least_ms if least_ms > 0 else 1.0
 
     @property

@@ -4,9 +4,10 @@ from autotune.core.machine import Machine, PeakRates
 from autotune.jit.cache import CodeCache
 from autotune.runtime import peak_rates
 from autotune.runtime.thread_pool import ThreadPool
+from autotune.system.backends import SYSTEM
 from autotune.tuning.measure.load_monitor import LoadMonitor
 
-_PROBE_MS = 30  # several of the scheduler's time slices
+_PROBE_MS = max(30, round(8 * SYSTEM.cpu_time_step_ms))  # several of the scheduler's time slices
 _TRIES = 3
 
 

@@ -1,9 +1,6 @@
-"""How much processor time and memory the system leaves to this process."""
+"""How much processor time and memory Linux's control groups leave to this process."""
 
-import math
-import mmap
 import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,26 +9,14 @@ from autotune.system import sysfs
 _NO_LIMIT = 2**60  # cgroup v1 writes a number above this for a group that has none
 
 
-def free_bytes() -> float:
-    """The least that the machine, the process's cgroups and its address space have left."""
-    machine = _figures(Path("/proc/meminfo"))
-    rooms = [1024 * (machine.get("MemAvailable:", math.inf) + machine.get("SwapFree:", 0))]
-    rooms += cgroup_rooms(memberships())
-    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if address_space != resource.RLIM_INFINITY:
-        mapped_pages = int(sysfs.text(Path("/proc/self/statm")).partition(" ")[0] or 0)
-        rooms.append(address_space - mmap.PAGESIZE * mapped_pages)
-    return max(min(rooms), 0)
-
-
 def memberships() -> str:
     return sysfs.text(Path("/proc/self/cgroup"))
 
 
-def cgroup_rooms(memberships: str) -> Iterator[int]:
+def rooms(memberships: str) -> Iterator[int]:
     """The bytes left in each cgroup that has a limit. What the kernel can reclaim from its caches counts as left."""
     for folder, is_unified in _groups(memberships, "memory"):
-        stat = _figures(folder / "memory.stat")
+        stat = sysfs.figures(folder / "memory.stat")
         if is_unified:
             # Past "high" a group is not killed, but slowed almost to a stop.
             limits = [sysfs.number(folder / "memory.max"), sysfs.number(folder / "memory.high")]
@@ -47,7 +32,7 @@ def cgroup_rooms(memberships: str) -> Iterator[int]:
             yield most - used + sum(stat.get(kind, 0) for kind in reclaimable)
 
 
-def cgroup_quotas(memberships: str) -> Iterator[float]:
+def quotas(memberships: str) -> Iterator[float]:
     """The CPU quota, in cores, of each cgroup that has one."""
     for folder, is_unified in _groups(memberships, "cpu"):
         names = ["cpu.max"] if is_unified else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
@@ -67,8 +52,3 @@ def _groups(memberships: str, controller: str) -> Iterator[tuple[Path, bool]]:
             mount = next(filter(os.path.isdir, mounts), root / controller)
             inner = Path(group.lstrip("/"))
             yield from ((mount / folder, not listed) for folder in (inner, *inner.parents))
-
-
-def _figures(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in sysfs.text(path).splitlines())
-    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}
