@@ -49,6 +49,13 @@ def warn(message: str) -> None:
     warnings.warn(printable(message), AutotuneWarning, stacklevel=level)
 
 
+def report_misfit(message: str, is_strict: bool) -> None:
+    """Warn that a plan does not fit as `message` says, or in strict mode raise."""
+    if is_strict:
+        raise AutotuneError(f"strict mode allows no misfit, and this would be one: {printable(message)}")
+    warn(message)
+
+
 @contextlib.contextmanager
 def collected_warnings() -> Iterator[list[str]]:
     """This thread's go into the list. `warnings.catch_warnings` would take every thread's."""

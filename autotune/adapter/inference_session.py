@@ -1,26 +1,17 @@
 """`autotune.InferenceSession`, which stands in for ONNX Runtime's."""
 
-import logging
-import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from autotune.adapter import options
 from autotune.adapter.description import ModelDescription, ModelMetadata
 from autotune.adapter.options import CPU_PROVIDER, Providers, SessionOptions
 from autotune.errors import AutotuneError
-from autotune.graph.model import Model, ModelLike, load_model
+from autotune.graph.model import ModelLike, load_model
 from autotune.graph.ports import Port
-from autotune.jit.host import this_machine
-from autotune.jit.target import host_target
-from autotune.plan import folder
+from autotune.session.found_plans import own_plan
 from autotune.session.session import NodeArg, Session
-
-_log = logging.getLogger(__name__)
-
-PLANS_VARIABLE = "AUTOTUNE_PLANS"
 
 options.watch_onnxruntime()
 
@@ -51,7 +42,7 @@ class InferenceSession:
         options.check_providers(providers)
         model = load_model(path_or_bytes)
         self.__description = ModelDescription(model)
-        self.__session = Session(model, _plan_of(model, threads), threads)  # type: ignore[arg-type]
+        self.__session = Session(model, own_plan(model, threads), threads)  # type: ignore[arg-type]
 
     def run(
         self, output_names: Iterable[str] | None, input_feed: Mapping[str, Any], run_options: object = None
@@ -123,19 +114,6 @@ class InferenceSession:
         self, output_names: Iterable[str] | None, input_dict_ort_values: Mapping[str, Any], run_options: object = None
     ) -> NoReturn:
         raise AutotuneError("run_with_ort_values is not supported: call run, which takes OrtValues and gives arrays")
-
-
-def _plan_of(model: Model, threads: int | None) -> Path | None:
-    """The model's plan in the folder that the environment names, if there are both."""
-    plans = os.path.expanduser(os.environ.get(PLANS_VARIABLE, ""))
-    if not plans:
-        return None
-    try:
-        plan = folder.own_in(plans, this_machine(host_target()), model.label, model.digest, threads)
-    except AutotuneError as error:
-        raise type(error)(f"{PLANS_VARIABLE}: {error}") from None
-    _log.info("the plan of %r in %s is %s", model.label, plans, plan)
-    return plan
 
 
 def _unwrapped(value: Any) -> Any:

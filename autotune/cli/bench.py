@@ -11,6 +11,7 @@ from autotune.cli import options
 @click.command()
 @click.argument("model")
 @options.measuring
+@options.strict
 @click.option("--warmup", type=int, help="Runs to leave out first.  [default: 3, or 0 for a stream]")
 @click.option("--compare", is_flag=True, help="Race the installed ones of onnxruntime, openvino, mnn and ncnn.")
 @click.option("--peers", metavar="LIST", help="Race only these.")

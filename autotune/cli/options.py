@@ -32,6 +32,7 @@ plan = click.option("--plan", metavar="PLAN", help="A plan's file, or a folder w
 threads = click.option(
     "--threads", type=int, help="The most that a layer may use.  [default: the plan's, or one for each usable core]"
 )
+strict = click.option("--strict", is_flag=True, help="Fail if the plan is missing, or does not fit in any way.")
 seed = click.option("--seed", type=int, default=0, show_default=True, help="For every random choice.")
 cost_model = click.option(
     "--cost-model", metavar="FILE", help="From 'autotune model train'.  [default: the shipped one]"

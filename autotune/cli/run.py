@@ -30,6 +30,7 @@ from autotune.files.access import check_writable
 @click.option("--batch-size", type=int, help="For a free batch dimension.  [default: the plan's, or 1]")
 @options.weights
 @options.plan
+@options.strict
 @options.threads
 @options.cpus
 def run(only_summary: bool, format: str, **given: Any) -> None:

@@ -78,6 +78,11 @@ Examples:
 @click.option(
     "--cluster", metavar="ADDRESS", help="Tune on a trusted Dask cluster's workers, for each kind of machine there."
 )
+@click.option(
+    "--machine",
+    metavar="NAME",
+    help="With --budget 0, plan for this machine of the database: its fingerprint or its CPU.",
+)
 @options.format
 def tune(
     output: str | None,
@@ -108,5 +113,6 @@ def tune(
         outcomes = run_on_cluster(request, cluster, started, destinations.settle)
     saved = [destinations.save(outcome.plan) for outcome in outcomes]
     click.echo(layer_table([outcome.plan for outcome in outcomes], format, names_machines=cluster is not None))
+    names_machine = cluster is not None or request.machine is not None
     for outcome, path in zip(outcomes, saved, strict=True):
-        options.below_table(summary(outcome, path, given["model"], names_machine=cluster is not None), format)
+        options.below_table(summary(outcome, path, given["model"], names_machine), format)

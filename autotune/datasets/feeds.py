@@ -67,7 +67,7 @@ def _given(feeds: object, model: Model) -> SampleFeeds:
     if not isinstance(feeds, Sequence) or not feeds:
         raise AutotuneError("inputs must be a path, or a list with a dict of arrays by input name for each sample")
     names = [port.name for port in model.inputs]
-    named = ({names[0]: each} if len(names) == 1 and isinstance(each, np.ndarray) else each for each in feeds)
+    named = ({names[0]: each} if len(names) == 1 and hasattr(each, "__dlpack__") else each for each in feeds)
     return SampleFeeds.of(model, list(map(model.checked, named)))
 
 

@@ -21,6 +21,7 @@ from autotune.errors import AutotuneError, NewerFormatError, printable
 from autotune.files import byte_sources
 from autotune.files.access import StrPath, describe
 from autotune.graph import contrib, weights_reader, zoo
+from autotune.graph.from_pytorch import PyTorchModel, is_pytorch_model, proto_of
 from autotune.graph.ports import Port
 from autotune.graph.shapes import Shape
 from autotune.graph.size_check import check_extent
@@ -34,7 +35,7 @@ from autotune.system import limits
 
 _log = logging.getLogger(__name__)
 
-ModelLike: TypeAlias = StrPath | bytes | onnx.ModelProto
+ModelLike: TypeAlias = StrPath | bytes | onnx.ModelProto | PyTorchModel
 
 _STANDARD = "", "ai.onnx"
 _OLDEST_OPSET = 7
@@ -114,7 +115,7 @@ class Model:
 
 @limits.explaining_exhaustion("the model")
 def load_model(model: ModelLike | Model, weights: StrPath | None = None) -> Model:
-    """Read a file, a built-in network, bytes or a ModelProto. A file wins over a built-in of the same name."""
+    """Read a file, a built-in network, bytes, a ModelProto or PyTorch's program. A file wins over a built-in."""
     if isinstance(model, str) and model in zoo.NAMES and not os.path.isfile(model):
         return _read(zoo.load(model, weights), weights_reader.Tensors(None, None), model, model)
     zoo.refuse_weights(weights)
@@ -127,6 +128,8 @@ def load_model(model: ModelLike | Model, weights: StrPath | None = None) -> Mode
         file = byte_sources.FileSource(path, "model")
         name = describe(path, "model")
         return _read(weights_reader.parse(file, name), weights_reader.Tensors(file, path.absolute()), path.name, name)
+    if is_pytorch_model(model):
+        model = proto_of(model)
     if isinstance(model, onnx.ModelProto):
         try:
             model = model.SerializeToString()  # the caller may go on to change it

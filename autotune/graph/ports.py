@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from autotune.core.arrays import Array
 from autotune.errors import AutotuneError
 from autotune.graph.shapes import Shape
 from autotune.system import limits
@@ -65,6 +66,8 @@ class Port:
                 value = np.array(value, self.dtype)
             except (OverflowError, TypeError, ValueError) as error:
                 raise AutotuneError(f"input {self.name!r} is not a list of {self.dtype} values: {error}") from None
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            value = self._shared(value)
         if not isinstance(value, np.ndarray | np.generic):
             raise AutotuneError(f"input {self.name!r} is a {type(value).__name__}: pass a NumPy array")
         if value.dtype.newbyteorder("=") != self.dtype and not (self.dtype == object and value.dtype.kind == "U"):
@@ -75,6 +78,17 @@ class Port:
         self.check_shape(value.shape)
         self._last_shape[:] = [value.shape]
         return np.asarray(value, self.dtype)
+
+    def _shared(self, tensor: Any) -> Array:
+        """An array on the memory of another library's tensor, such as PyTorch's."""
+        try:
+            if hasattr(tensor, "resolve_neg"):
+                tensor = tensor.detach().resolve_neg()
+            return np.from_dlpack(tensor)
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise AutotuneError(
+                f"input {self.name!r} is a tensor that NumPy cannot read ({error}): give a dense one on the CPU"
+            ) from None
 
     def default_shape(self, batch: int = 1) -> Shape | None:
         """The shape with `batch` for a free first dimension, or None if any other is free."""

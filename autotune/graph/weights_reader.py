@@ -33,6 +33,11 @@ _SHARED_STORE_MARK = ".huggingface-shared-blobs"
 _FLOAT_BYTES = 4
 _EMBEDDED_COPIES = 3  # of a tensor's bytes, on their way into its message
 
+_ZIP = b"PK\x03\x04"
+_LISTING_BYTES = 2**20  # at an archive's end, where it lists its members
+_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # which starts what `torch.save` wrote before archives
+_LEGACY_MAGIC_BYTES = 24
+
 # Protobuf's wire format. A field starts with a tag: its number, and below that its wire type.
 _WIRE_TYPE_BITS = 3
 _VARINT = 0
@@ -51,6 +56,7 @@ class _Span(NamedTuple):
 
 def parse(source: Source, name: str) -> onnx.ModelProto:
     """The model, in which each large initializer only says where in `source` its bytes are."""
+    _refuse_pytorch_file(source, name)
     try:
         return onnx.ModelProto.FromString(_stripped(source, 0, source.size, 0))
     except (DecodeError, IndexError, UnicodeDecodeError) as error:
@@ -62,6 +68,27 @@ def parse(source: Source, name: str) -> onnx.ModelProto:
         if start.startswith(b"version https://git-lfs"):
             raise AutotuneError(f"{name} is a Git LFS pointer, not the model: run `git lfs pull`") from None
         raise AutotuneError(f"{name} is truncated, damaged or not an ONNX file: export or download it again") from None
+
+
+def _refuse_pytorch_file(source: Source, name: str) -> None:
+    """Tell it by its first bytes and by the names in its archive, without unpickling anything."""
+    start = source.read(0, _LEGACY_MAGIC_BYTES).tobytes()
+    listing = source.read(max(source.size - _LISTING_BYTES, 0), _LISTING_BYTES).tobytes() if start[:4] == _ZIP else b""
+    if b"/archive_format" in listing or b"/serialized_exported_program.json" in listing:
+        kind, loading = "a program that torch.export saved", "torch.export.load"
+    elif b"/constants.pkl" in listing:
+        kind, loading = "a TorchScript archive", "torch.jit.load, export it with torch.onnx.export(..., dynamo=False)"
+    elif re.search(rb"/(data\.pkl|\.data/serialization_id|byteorder)", listing) or _LEGACY_MAGIC in start:
+        kind, loading = (
+            "a PyTorch checkpoint",
+            "torch.load and load_state_dict, export the module with torch.onnx.export",
+        )
+    else:
+        return
+    raise AutotuneError(
+        f"{name} is {kind}, not an ONNX file. It holds pickles, which can run code and are never loaded here: "
+        f"if you trust it, load it yourself with {loading}, and give the result"
+    )
 
 
 def _stripped(source: Source, start: int, stop: int, depth: int) -> bytes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from autotune.core.machine import Machine
-from autotune.jit.target import Target, host_target
+from autotune.jit.target import Target, host_target, target_of
 from autotune.system import cores
 from autotune.system.backends import SYSTEM
 from autotune.system.topology import clock, core_type
@@ -22,6 +22,12 @@ class Host:
         """This process's host, with the processors that it may use at present. `target` defaults to the CPU's own."""
         target = target or host_target()
         return cls(target, this_machine(target))
+
+    @classmethod
+    def of(cls, machine: Machine) -> Self:
+        """The host that a plan or a database has recorded. If its CPU is another, its code must not run here."""
+        ours = cls.detect()
+        return cls(ours.target if ours.has_cpu_of(machine) else target_of(machine), machine)
 
     def differences_from(self, machine: Machine) -> list[str]:
         """Why a plan made on `machine` is not for this CPU. The list is empty if it is."""

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
@@ -32,6 +33,7 @@ _WITHOUT_DOT_PRODUCTS = re.compile(
 _AVX2_WITH_DOT_PRODUCTS = re.compile(
     r"(alder|raptor|meteor|arrow|lunar|panther|wildcat|nova)lake.*|.*(rapids|forest).*|gracemont|grandridge|znver[5-9]"
 )
+_CPU_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")  # it comes from a file, and goes into IR and a folder's name
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,30 @@ def named_target(isa: str) -> Target:
 
 
 def target_of(machine: Machine) -> Target:
-    """What a machine's code is generated for, as far as its record shows. Its dot products go by its CPU's name."""
-    cpu = machine.microarchitecture
-    target = replace(named_target(machine.isa), cpu=cpu, dot_products="")
-    has_them = (
-        _AVX2_WITH_DOT_PRODUCTS.fullmatch(cpu) if machine.isa == "avx2" else not _WITHOUT_DOT_PRODUCTS.fullmatch(cpu)
+    """What a machine's code is generated for, as far as its record shows.
+
+    That names neither its system nor its dot products. So Linux is assumed unless it is Apple's, and its CPU's name
+    tells whether it has them.
+    """
+    cpu, isa = machine.microarchitecture, machine.isa
+    if isa not in ISAS or not _CPU_NAME.fullmatch(cpu):
+        raise AutotuneError(f"this release generates no code for {cpu!r} with {isa!r}: upgrade conv-autotune")
+    usual = named_target(isa)
+    is_avx2 = isa == "avx2"
+    has_dot_products = _AVX2_WITH_DOT_PRODUCTS.fullmatch(cpu) if is_avx2 else not _WITHOUT_DOT_PRODUCTS.fullmatch(cpu)
+    return Target(
+        triple=_triple(usual.is_x86, "darwin" if cpu.startswith("apple") else "linux"),
+        cpu=cpu,
+        isa=isa,
+        features=("sse2",) if machine.features == ("sse2",) else usual.features,
+        dot_products=DOT_PRODUCTS.get(isa, "") if has_dot_products else "",
     )
-    return replace(target, dot_products=DOT_PRODUCTS.get(machine.isa, "")) if has_them else target
+
+
+def _triple(is_x86: bool, system: str) -> str:
+    """LLVM's own names a vendor or a release too, which would keep one machine from using another's code."""
+    ending = {"darwin": "apple-darwin", "win32": "pc-windows-msvc"}.get(system, "unknown-linux-gnu")
+    return f"{'x86_64' if is_x86 else 'aarch64'}-{ending}"
 
 
 def host_target() -> Target:
@@ -92,10 +111,12 @@ def host_target() -> Target:
 def _host_target(limit: str) -> Target:
     triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith("x86_64"):
+        triple = _triple(True, sys.platform)
         present = _host_features()
         options = [Target(triple, cpu, isa, needs) for isa, needs in _X86.items() if present.issuperset(needs)]
         options.append(Target(triple, cpu, "generic", ("sse2",)))
     elif triple.startswith(("aarch64", "arm64")):
+        triple = _triple(False, sys.platform)
         present = {DOT_PRODUCTS["neon"]} if SYSTEM.has_arm_dot_products() else set()
         options = [Target(triple, cpu, "neon", ("neon",))]
     else:

@@ -3,11 +3,12 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
 from autotune.core.machine import Machine
+from autotune.core.problem import Problem
 from autotune.errors import AutotuneError, warn
 from autotune.files.access import StrPath, describe
 from autotune.jit.host import Host
@@ -90,6 +91,27 @@ def own_in(folder: StrPath, machine: Machine, model: str, digest: str, threads: 
     if own and not found:
         warn(f"{none_fits(folder, machine)} among those of {model!r}: using defaults. Run tune-network here")
     return found
+
+
+def covering_in(folder: StrPath, machine: Machine, problems: Set[Problem], threads: int | None) -> Path | None:
+    """The best of this CPU's plans that have all these problems, for a model that has no digest in common with any."""
+    plans = {
+        path: plan
+        for path, plan in _plans(folder).items()
+        if not machine.cpu_differences(plan.machine)
+        and problems <= {each.problem.size_free.bare for each in plan.layers}
+    }
+    return min(
+        plans, key=lambda path: (len(plans[path].layers), _distance(plans[path], machine, threads)), default=None
+    )
+
+
+def all_in(folder: StrPath, model: str, digest: str, threads: int | None) -> list[Path]:
+    """The plan that each of the folder's kinds of machine would take for a model."""
+    plans = _plans(folder)
+    machines = dict.fromkeys(plan.machine for plan in plans.values())
+    found = (_best(folder, plans, machine, model, digest, threads) for machine in machines)
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _own(plans: _Plans, model: str | None, digest: str) -> _Plans:

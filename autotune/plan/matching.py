@@ -9,7 +9,7 @@ from autotune.core.machine import Machine
 from autotune.core.problem import Assignment, Config, FusedGroup, SizedProblem, units
 from autotune.costmodel.candidates import legal_part
 from autotune.costmodel.defaults import default_config, fuses_by_default
-from autotune.errors import AutotuneError, warn
+from autotune.errors import AutotuneError, report_misfit
 from autotune.graph.ops import NamedProduct
 from autotune.jit.host import Host
 from autotune.jit.target import Target
@@ -38,13 +38,17 @@ _Misfits = dict[_Misfit, str]  # of one layer or fused group, each with its part
 class PlanMatcher:
     """Chooses each layer's configuration: the plan's where it fits this host, and otherwise the default."""
 
-    def __init__(self, plan: PlanContents | None, threads: int, target: Target, machine: Machine) -> None:
+    def __init__(
+        self, plan: PlanContents | None, threads: int, target: Target, machine: Machine, is_strict: bool = False
+    ) -> None:
         self.threads = threads
+        self._is_strict = is_strict
         self.algorithms = plan.algorithms if plan else None  # they hold on any CPU
         self._host = Host(target, machine)
         if plan and not self._host.has_cpu_of(plan.machine):
             differences = "; ".join(self._host.differences_from(plan.machine))
-            warn(f"the plan was made on another CPU ({differences}): using defaults. Run tune-network here")
+            message = f"the plan was made on another CPU ({differences}): using defaults. Run tune-network here"
+            report_misfit(message, is_strict)
             plan = None
         self._plan = plan
         self._index = PlanIndex(plan or PlanContents(machine, layers=()))
@@ -75,7 +79,8 @@ class PlanMatcher:
                 f"{len(found)} of {len(layers)} layers {misfit.value}, such as {found[0]}"
                 for misfit, found in misfits.items()
             )
-            warn(f"the plan does not fit: {parts}. Run tune-network on this model at this input size")
+            message = f"the plan does not fit: {parts}. Run tune-network on this model at this input size"
+            report_misfit(message, self._is_strict)
         return assignment
 
     def fitted(self, layers: Sequence[NamedProblem], chains: Sequence[FusedGroup]) -> Assignment:

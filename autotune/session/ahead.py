@@ -1,4 +1,4 @@
-"""Compiling a model's code ahead of the Session that will run it."""
+"""Compiling a model's code ahead of the Session that will run it, which may be on another kind of CPU."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from autotune.compiler.executable import Executable
+from autotune.core.problem import Assignment
 from autotune.errors import AutotuneError, warn
 from autotune.files import locations
-from autotune.files.access import describe
+from autotune.files.access import StrPath, describe
+from autotune.graph.model import ModelLike, load_model
+from autotune.graph.ops import Graph
 from autotune.graph.sample_inputs import Feed, asking_for_samples, made_up_feed
 from autotune.graph.shapes import Shape
 from autotune.jit.cache import CodeCache
 from autotune.jit.compiler import with_callees
+from autotune.jit.host import Host
+from autotune.jit.target import host_target
+from autotune.plan import folder
+from autotune.plan.plan import Plan
 from autotune.runtime.first_region import is_whole_model
 from autotune.runtime.thread_pool import runner_routines
 from autotune.session.loaded_model import LoadedModel
@@ -27,6 +34,34 @@ _MOST_ORDERS = 8  # in which the sizes are tried
 class _Example(NamedTuple):
     shapes: dict[str, Shape]
     feed: Feed | None  # of those shapes. With none, one is made up if need be
+
+
+class _StandIn(LoadedModel):
+    """Runs a model on this CPU with default choices, and makes another CPU's executable of each graph that it meets."""
+
+    def __init__(self, foreign: LoadedModel) -> None:
+        super().__init__(foreign.model, None, 1, None)
+        self.plan = foreign.plan  # whose sizes decide which axes are free
+        self.executables: list[Executable] = []
+        self._foreign = foreign
+
+    def choices(self, graph: Graph, is_first: bool) -> Assignment:
+        self.executables.append(self._foreign.executable(graph, self._foreign.choices(graph, is_first)))
+        return self.matcher.fitted(graph.problems, graph.chains)
+
+
+def for_each_cpu(
+    model: ModelLike, plan: StrPath | None, threads: int | None, weights: StrPath | None, is_strict: bool
+) -> Iterator[LoadedModel]:
+    """The model as each machine that has a plan would load it. With no plan, that is this machine."""
+    loaded = load_model(model, weights)
+    paths = folder.all_in(plan, loaded.label, loaded.digest, threads) if plan and folder.is_folder(plan) else []
+    here = Host.detect()
+    chosen: Sequence[StrPath | None] = paths or [plan]
+    for path in chosen:
+        found = None if path is None or folder.is_folder(path) else Plan.load(path)
+        host = Host.of(found.machine) if found and not here.machine.is_same_as(found.machine) else None
+        yield LoadedModel(loaded, found or path, threads, None, None, is_strict, host)
 
 
 def compile_into(
@@ -54,15 +89,20 @@ def _executables(loaded_model: LoadedModel, examples: Sequence[_Example]) -> Ite
     """Which axes are free depends on the sizes that a Session has seen, so the sizes take turns at coming first."""
     for first in range(0, len(examples), math.ceil(len(examples) / _MOST_ORDERS) or 1):
         code = ModelCode(loaded_model)
+        stand_in = None if loaded_model.host.target == host_target() else _StandIn(loaded_model)
+        runnable = ModelCode(stand_in) if stand_in else code
         for shapes in loaded_model.expected_shapes()[:1]:
             if executable := code.first_executable(shapes):
                 yield executable
+            if stand_in:
+                runnable.first_executable(shapes)
         for example in (*examples[first:], *examples[:first]):
             executable = code.first_executable(example.shapes)
             if executable and is_whole_model(executable.graph):
                 yield executable
             else:
-                yield from _executables_of_a_run(code, example)
+                executables = _executables_of_a_run(runnable, example)
+                yield from stand_in.executables if stand_in else executables
 
 
 def _executables_of_a_run(code: ModelCode, example: _Example) -> list[Executable]:

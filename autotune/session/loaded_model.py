@@ -1,5 +1,6 @@
 """A model and its plan on this machine."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from autotune.compiler.executable import Executable
 from autotune.core.problem import Assignment, checked_threads
-from autotune.errors import warn
+from autotune.errors import AutotuneError, report_misfit
 from autotune.files.access import StrPath
 from autotune.graph.model import Model, ModelLike, load_model
 from autotune.graph.ops import Graph
@@ -27,6 +28,8 @@ from autotune.system.backends import SYSTEM
 
 
 class LoadedModel:
+    """With `is_strict`, a plan that is missing or does not fit is an error. With `host`, it is for another machine."""
+
     def __init__(
         self,
         model: ModelLike | Model,
@@ -34,27 +37,34 @@ class LoadedModel:
         threads: int | None,
         weights: StrPath | None,
         cpus: CpuList | None = None,
+        is_strict: bool = False,
+        host: Host | None = None,
     ) -> None:
-        target = host_target()
+        if is_strict and plan is None:
+            raise AutotuneError("strict mode needs a plan: give one, or run tune-network to make it")
+        self._misfit = functools.partial(report_misfit, is_strict=is_strict)
+        target = host.target if host else host_target()
         self.model = load_model(model, weights)
         self.cpus = checked_cpus(cpus)
         threads = None if threads is None else checked_threads(threads)
         self.plan = plan_from(self._from_folder(plan, threads, target), "plan")
-        is_for_this_cpu = self.plan is not None and Host.detect(target).has_cpu_of(self.plan.machine)
+        is_for_this_cpu = self.plan is not None and (host or Host.detect(target)).has_cpu_of(self.plan.machine)
         self.lost_precision = ""  # why a plan that narrows layers runs in float32, if it does
         if self.plan and self.plan.precision:
             self._take_precision(self.plan, is_for_this_cpu)
         ours = self.plan if is_for_this_cpu else None
-        self.cpus = self.cpus or _planned_cpus(ours)
+        self.cpus = None if host else self.cpus or self._planned_cpus(ours)
         with pinned(self.cpus):
-            self.host = Host.detect(target)
+            self.host = host or Host.detect(target)
             machine = self.host.machine
-            self.threads = _thread_limit(ours, threads, machine.cores)
+            self.threads = self._thread_limit(ours, threads, machine.cores)
         if ours and ours.machine.core_type and not machine.has_cores_of(ours.machine):
             here = repr(machine.core_type) if machine.core_type else "others"
-            warn(f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus")
+            self._misfit(
+                f"the plan was tuned on cores of type {ours.machine.core_type!r}, but runs on {here}: set cpus"
+            )
         self._is_frugal = ours is not None and ours.objective != "time"
-        self.matcher = PlanMatcher(self.plan, self.threads, target, machine)
+        self.matcher = PlanMatcher(self.plan, self.threads, target, machine, is_strict)
 
     def _take_precision(self, plan: Plan, is_for_this_cpu: bool) -> None:
         """Narrow the model's layers as the plan says, or else drop that part of the plan."""
@@ -68,7 +78,7 @@ class LoadedModel:
         else:
             self.model = replace(self.model, narrowings=narrowings)
             return
-        warn(f"the plan runs in float32, since {reason}: run tune-network on this model here, with --max-error")
+        self._misfit(f"the plan runs in float32, since {reason}: run tune-network on this model here, with --max-error")
         self.plan, self.lost_precision = in_float32(plan), reason
 
     def _from_folder(self, plan: Plan | StrPath | None, threads: int | None, target: Target) -> Plan | StrPath | None:
@@ -77,7 +87,7 @@ class LoadedModel:
         with pinned(self.cpus):
             machine = this_machine(target)
         if (found := folder.found_in(plan, machine, self.model.label, self.model.digest, threads)) is None:
-            warn(f"{folder.none_fits(plan, machine)}: using defaults. Run tune-network here")
+            self._misfit(f"{folder.none_fits(plan, machine)}: using defaults. Run tune-network here")
         return found
 
     def sizes(self, batch_size: int | None, sizes: Sequence[InputSize]) -> list[dict[str, Shape]]:
@@ -138,23 +148,25 @@ class LoadedModel:
     def executable(self, graph: Graph, assignment: Assignment) -> Executable:
         return Executable(graph, assignment, self.threads, self.host.target, self._is_frugal)
 
+    def _planned_cpus(self, plan: Plan | None) -> tuple[int, ...] | None:
+        """A plan never widens the caller's own affinity."""
+        if plan is None or plan.cpus is None:
+            return None
+        usable = SYSTEM.allowed_cpus().intersection(plan.cpus)
+        if len(usable) < len(set(plan.cpus)):
+            way = f"using {sysfs.cpus_text(usable)}" if usable else "not pinning it"
+            self._misfit(
+                f"the plan is for processors {sysfs.cpus_text(plan.cpus)}, which this process may not all use: {way}"
+            )
+        return tuple(sorted(usable)) or None
 
-def _planned_cpus(plan: Plan | None) -> tuple[int, ...] | None:
-    """A plan never widens the caller's own affinity."""
-    if plan is None or plan.cpus is None:
-        return None
-    usable = SYSTEM.allowed_cpus().intersection(plan.cpus)
-    if len(usable) < len(set(plan.cpus)):
-        way = f"using {sysfs.cpus_text(usable)}" if usable else "not pinning it"
-        warn(f"the plan is for processors {sysfs.cpus_text(plan.cpus)}, which this process may not all use: {way}")
-    return tuple(sorted(usable)) or None
-
-
-def _thread_limit(plan: Plan | None, threads: int | None, usable: int) -> int:
-    if plan is None:
-        return cores.default_threads() if threads is None else threads
-    most = max([plan.threads, *(layer.threads for layer in plan.layers)])
-    wanted = threads or most
-    if min(wanted, most) > usable:
-        warn(f"the plan has {most} threads, but only {usable} of the cores can be used: capping its threads")
-    return min(wanted, usable)
+    def _thread_limit(self, plan: Plan | None, threads: int | None, usable: int) -> int:
+        if plan is None:
+            return cores.default_threads() if threads is None else threads
+        most = max([plan.threads, *(layer.threads for layer in plan.layers)])
+        wanted = threads or most
+        if min(wanted, most) > usable:
+            self._misfit(
+                f"the plan has {most} threads, but only {usable} of the cores can be used: capping its threads"
+            )
+        return min(wanted, usable)

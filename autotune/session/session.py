@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 from autotune.core.listing import listed
 from autotune.errors import AutotuneError
 from autotune.files.access import StrPath
+from autotune.graph.from_pytorch import with_examples
 from autotune.graph.model import ModelLike
 from autotune.graph.recording import Recorder
 from autotune.plan.plan import Plan
@@ -35,7 +36,10 @@ class Session:
     file, or a folder with one for each CPU; without one, each layer gets sound defaults. `threads` is the most that
     a layer may use: by default the plan's count, or one for each usable core. `weights` is a file of trained weights
     for a built-in network. With `best_of`, it tunes while it serves: see `plan` and `settled`. `cpus` pins each run to
-    those processors, by default the plan's.
+    those processors, by default the plan's. With `strict`, a plan that is missing or does not fit is an error.
+
+    `model` may also be PyTorch's: an exported program, what `torch.onnx.export` returns, or a module with its
+    `example_inputs`.
 
     Any number of threads may call it. As many calls run at once as there are cores for, and the rest wait.
     """
@@ -54,8 +58,10 @@ class Session:
         weights: StrPath | None = None,
         best_of: bool = False,
         cpus: CpuList | None = None,
+        strict: bool = False,
+        example_inputs: Any = None,
     ) -> None:
-        loaded_model = LoadedModel(model, plan, threads, weights, cpus)
+        loaded_model = LoadedModel(with_examples(model, example_inputs), plan, threads, weights, cpus, strict)
         if best_of:
             from autotune.session.best_of import BestOf  # it loads the tuner, which serving has no need of
 

@@ -11,9 +11,10 @@ from autotune.core.problem import SizedProblem
 from autotune.errors import AutotuneError, printable
 from autotune.files import locations
 from autotune.files.access import StrPath
-from autotune.store import sweeps
+from autotune.store import rows, sweeps
 from autotune.store.connection import error_code
 from autotune.store.contents import Contents, contents
+from autotune.store.queries import selection
 from autotune.store.queries.snapshot import current_views, stored_tables
 
 QueryResult = tuple[list[str], list[tuple[Any, ...]]]
@@ -51,6 +52,20 @@ def read_if_any(
     if path is None and not os.path.exists(locations.database()):
         return Contents([], {}, {})
     return read(locations.database(path), machine, newest, problems)
+
+
+def find_machine(path: StrPath, wanted: str) -> tuple[Machine, int | None]:
+    """The one machine that a user's words name, and the most threads that it has measured with."""
+    with stored_tables(path) as connection:
+        (machine_id, _), *others = (found := selection.machines(connection, wanted)).items()
+        if others:
+            names = ", ".join(found.values())
+            raise AutotuneError(f"{wanted!r} names several machines ({names}): give one's fingerprint")
+        machine = rows.parse_machine(connection.execute("SELECT * FROM _machine WHERE id = ?", [machine_id]).fetchone())
+        [threads] = connection.execute("SELECT max(threads) FROM _trial WHERE machine_id = ?", [machine_id]).fetchone()
+    if machine is None:
+        raise AutotuneError(f"the database's record of machine {wanted!r} is damaged: tune there again")
+    return machine, min(threads, machine.cores) if isinstance(threads, int) and threads > 0 else None
 
 
 def sweep_plan(path: StrPath, number: int) -> str | None:

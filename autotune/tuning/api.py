@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from autotune.core.machine import Machine
 from autotune.costmodel.space import SpaceLike
@@ -12,7 +13,9 @@ from autotune.datasets.feeds import Inputs
 from autotune.datasets.presets import ImageOptions
 from autotune.energy import meters
 from autotune.errors import AutotuneError
+from autotune.files import locations
 from autotune.files.access import StrPath
+from autotune.graph.from_pytorch import with_examples
 from autotune.graph.model import ModelLike
 from autotune.graph.sizes import InputSize
 from autotune.jit.host import Host
@@ -20,6 +23,7 @@ from autotune.plan import folder
 from autotune.plan.narrowed import in_float32
 from autotune.plan.plan import Plan, plan_from
 from autotune.plan.values import PlanContents
+from autotune.store import find_machine
 from autotune.system import cores, limits
 from autotune.system.affinity import CpuList, pinned
 from autotune.system.backends import SYSTEM
@@ -64,6 +68,8 @@ def tune(
     truth: StrPath | None = None,
     labels: StrPath | None = None,
     preset: str | None = None,
+    machine: str | None = None,
+    example_inputs: Any = None,
 ) -> Plan:
     """Find the best way to run each of a model's convolutions and products on this machine, within `budget` seconds.
 
@@ -74,10 +80,13 @@ def tune(
 
     With `max_error` or `max_drop`, layers may run in int16 or int8. `metric(outputs, index)` scores the outputs for
     the feed at that index of `inputs`. Higher is better, and `max_drop` is in its units.
+
+    `example_inputs` are for a model that is a `torch.nn.Module`.
     """
     started = time.perf_counter()
     request = TuningOptions(
-        model=model,
+        model=with_examples(model, example_inputs),
+        machine=machine,
         threads=threads,
         budget=budget,
         db=db,
@@ -120,7 +129,7 @@ def tune(
 def run(
     request: TuningOptions, started: float, earlier: Callable[[CheckedOptions, Machine, int], PlanContents | None]
 ) -> TuningResult:
-    """Tune on this machine. The budget counts from `started`, on the clock of `time.perf_counter`.
+    """Tune on this machine, or predict for another. The budget counts from `started`, by `time.perf_counter`.
 
     `earlier` reads the plan to beat, for a machine and its thread limit. It is asked again at the end, for new pins.
     """
@@ -128,9 +137,9 @@ def run(
     checked = CheckedOptions(request)
     with ExitStack() as stack:
         stack.enter_context(pinned(checked.cpus))
-        host = Host.detect()
+        host, default_threads = _host_and_threads(request)
         machine = host.machine
-        threads = checked.threads(machine, cores.default_threads())
+        threads = checked.threads(machine, default_threads)
         existing = earlier(checked, machine, threads)
         space = checked.space(host.target, threads, existing)
         gauge = stack.enter_context(meters.gauge_for(request.meter, checked.rails)) if checked.budget else None
@@ -153,3 +162,11 @@ def run(
         latest = earlier(checked, machine, threads)
         outcome = replace(outcome, plan=with_late_pins(outcome.plan, checked.workload, existing, latest))
     return outcome
+
+
+def _host_and_threads(request: TuningOptions) -> tuple[Host, int]:
+    """Return the machine to plan for, and its usual thread count. Another's is the most that it has measured with."""
+    if request.machine is None:
+        return Host.detect(), cores.default_threads()
+    machine, threads = find_machine(locations.database(request.db), request.machine)
+    return Host.of(machine), threads or machine.cores

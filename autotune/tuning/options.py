@@ -48,6 +48,7 @@ _IMAGES_TO_TIME = 1  # they all come to one size, and a network's time seldom de
 @dataclass(frozen=True, kw_only=True)
 class TuningOptions:
     model: ModelLike
+    machine: str | None = None
     threads: int | None = None
     budget: float | None = None
     db: StrPath | None = None
@@ -106,6 +107,8 @@ class CheckedOptions:
         self.request = request
         bounds = Bounds(request.max_error, request.max_drop)
         self.budget = _budget(request.budget, request.exhaustive, bounds)
+        if request.machine is not None and (self.budget or request.cpus is not None):
+            raise AutotuneError("--machine plans from what the database holds: give --budget 0, and no --cpus")
         self._seed = checked_seed(request.seed)
         self.cpus = checked_cpus(request.cpus)
         self._threads = None if request.threads is None else checked_threads(request.threads)

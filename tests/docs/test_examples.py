@@ -7,7 +7,8 @@ from doc_pages import run_line
 from paths import ROOT
 
 EXAMPLES = ROOT / "examples"
-SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if path.name != "make_model.py")
+# The one that needs PyTorch is run in tests/pytorch.
+SCRIPTS = sorted({path.name for path in EXAMPLES.glob("*.py")} - {"make_model.py", "from_pytorch.py"})
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

@@ -18,6 +18,7 @@ from autotune.core.rows import Row, rounded
 from autotune.errors import AutotuneError, warn
 from autotune.files.access import StrPath
 from autotune.graph import zoo
+from autotune.graph.from_pytorch import proto_of
 from autotune.graph.model import ModelLike
 from autotune.graph.sample_inputs import Feed, asking_for_samples, batch_of, size_of
 from autotune.graph.sizes import InputSize
@@ -58,6 +59,7 @@ def bench(
     inputs: StrPath | None = None,
     weights: StrPath | None = None,
     cpus: CpuList | None = None,
+    strict: bool = False,
 ) -> list[Row]:
     """Time `Session.run`, for so many `runs` or else for `duration` seconds, after `warmup` runs that are left out.
 
@@ -68,7 +70,7 @@ def bench(
     """
     length = checked_length(DEFAULT_WARMUP if warmup is None else warmup, runs, duration)
     peers = _peers(compare)
-    loaded_model = LoadedModel(model, plan, threads, weights, cpus)
+    loaded_model = LoadedModel(model, plan, threads, weights, cpus, strict)
     samples = loaded_model.samples(inputs, batch_size, input_shape)
     feeds = samples.feeds[:1]
     if len({size_of(loaded_model.model, feed) for feed in samples.feeds}) > 1:
@@ -157,8 +159,9 @@ def _compared(
     length: Length,
 ) -> list[Row]:
     threads, outputs = loaded_model.threads, [port.name for port in loaded_model.model.outputs]
-    shapes = {name: np.shape(value) for name, value in feeds[0].items()}
-    ModelCode(loaded_model).first_executable(shapes)  # what does not fit is reported here, not in a child's log
+    code = ModelCode(loaded_model)
+    for shapes in dict.fromkeys(tuple((name, np.shape(value)) for name, value in feed.items()) for feed in feeds):
+        code.first_executable(dict(shapes))  # what does not fit is reported here, not in a child's log
     with tempfile.TemporaryDirectory() as folder, pinned(loaded_model.cpus):
         is_ours = loaded_model.plan and not loaded_model.host.machine.cpu_differences(loaded_model.plan.machine)
         plan = os.path.join(folder, "plan.json") if is_ours else None
@@ -206,7 +209,8 @@ def _as_file(model: ModelLike, weights: StrPath | None, spare: Path) -> Path:
         return Path(model)
     if isinstance(model, str):
         model = zoo.build(model) if weights is None else zoo.load(model, weights)
-    assert not isinstance(model, os.PathLike)
+    elif not isinstance(model, bytes | bytearray | memoryview | onnx.ModelProto):
+        model = proto_of(model)
     spare.write_bytes(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
     return spare
 

@@ -43,6 +43,7 @@ class RunOptions:
     truth: str | None
     truth_by: str | None
     output: str | None
+    strict: bool = False
 
     @property
     def built_in(self) -> str | None:
@@ -84,7 +85,14 @@ def run(request: RunOptions) -> RunResult:
             request.inputs, request.truth, outcome.skip, lambda: load_model(request.model, request.weights)
         )
     with outcome.timing("load"):
-        session = Session(request.model, request.plan, request.threads, weights=request.weights, cpus=request.cpus)
+        session = Session(
+            request.model,
+            request.plan,
+            request.threads,
+            weights=request.weights,
+            cpus=request.cpus,
+            strict=request.strict,
+        )
         declared = Declarations() if request.built_in else Declarations.read(request.model)
     with session, Outputs() as kept:
         intake = Intake.of(session._inputs, (size.inputs for size in (session.plan.sizes if session.plan else ())))

@@ -39,6 +39,8 @@ def run_on_cluster(
         raise AutotuneError("--cpus does not go with --cluster: start each worker on its processors, with taskset")
     if request.max_error is not None or request.max_drop is not None:
         raise AutotuneError("an error bound does not go with --cluster, whose workers lack the model: tune on each")
+    if request.machine is not None:
+        raise AutotuneError("--cluster plans for each of its own machines: leave out --machine")
     checked = CheckedOptions(request)
     meter = str(request.meter) if checked.budget else "none"
     rails = checked.rails if checked.budget else []

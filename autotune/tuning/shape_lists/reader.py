@@ -15,7 +15,7 @@ from autotune.tuning.shape_lists.layers import layers_of
 
 # A spreadsheet comes first, since it may quote the other two in a column of notes.
 _FORMATS = spreadsheet, miopen, benchdnn
-_ONNX_START = b"\x08"  # the tag of its IR version
+_MODEL_STARTS = b"\x08", b"\x80\x02"  # the tag of ONNX's IR version, and the protocol of PyTorch's pickles
 _MOST_LISTED = 50
 
 
@@ -39,7 +39,7 @@ def is_shape_list(path: StrPath) -> bool:
             start = file.read(256)
     except OSError:
         return False
-    if start.startswith(_ONNX_START) or not is_text(start):
+    if start.startswith(_MODEL_STARTS) or not is_text(start):
         return False
     if Path(path).suffix.lower() != ".onnx":
         return not start.startswith(b"version https://git-lfs")
