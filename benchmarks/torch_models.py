@@ -9,6 +9,9 @@ from torch import nn
 
 from autotune.graph.zoo.mobilenet import STAGES
 
+# Of a ResNet's branches. At 1, a random ResNet-50 magnifies any engine's rounding far more than a trained one does.
+_BRANCH_GAIN = 0.35
+
 
 def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1, activation: Any = nn.ReLU) -> Any:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
@@ -39,6 +42,7 @@ def _resnet(depths: tuple[int, ...], is_bottleneck: bool) -> Any:
             else:
                 branch = [_unit(inputs, width, 3, stride)]
             last = _unit(width, outputs, 1 if is_bottleneck else 3, activation=nn.Identity)
+            nn.init.constant_(last[1].weight, _BRANCH_GAIN)
             shortcut = nn.Identity() if inputs == outputs else _unit(inputs, outputs, 1, stride, activation=nn.Identity)
             layers += _Residual(nn.Sequential(*branch, last), shortcut), nn.ReLU(inplace=True)
             inputs = outputs

@@ -1,6 +1,6 @@
 """Fill a code cache for every CPU that has a plan, as a pipeline would, and then serve from it as an image would.
 
-Usage: python build_for_fleet.py model.onnx samples.npy
+python examples/build_for_fleet.py model.onnx samples.npy
 """
 
 import os

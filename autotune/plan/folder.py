@@ -9,7 +9,7 @@ from pathlib import Path
 
 from autotune.core.machine import Machine
 from autotune.core.problem import Problem
-from autotune.errors import AutotuneError, warn
+from autotune.errors import AutotuneError, report_misfit, warn
 from autotune.files.access import StrPath, describe
 from autotune.jit.host import Host
 from autotune.plan.file_format import read_plan
@@ -106,12 +106,18 @@ def covering_in(folder: StrPath, machine: Machine, problems: Set[Problem], threa
     )
 
 
-def all_in(folder: StrPath, model: str, digest: str, threads: int | None) -> list[Path]:
-    """The plan that each of the folder's kinds of machine would take for a model."""
+def all_in(folder: StrPath, model: str, digest: str, threads: int | None, is_strict: bool) -> list[Path]:
+    """The plan that each of the folder's kinds of machine would take for a model.
+
+    A machine whose only plan is for an earlier model of this name is a misfit.
+    """
     plans = _plans(folder)
-    machines = dict.fromkeys(plan.machine for plan in plans.values())
-    found = (_best(folder, plans, machine, model, digest, threads) for machine in machines)
-    return list(dict.fromkeys(filter(None, found)))
+    found = {plan.machine: _best(folder, plans, plan.machine, model, digest, threads) for plan in plans.values()}
+    for machine in dict.fromkeys(plan.machine for plan in plans.values() if plan.model == model):
+        if found[machine] is None:
+            stale = f"{describe(folder, _WHAT)} has only a plan of an earlier {model!r} for {machine.cpu!r}"
+            report_misfit(f"{stale}: run tune-network there", is_strict)
+    return list(dict.fromkeys(filter(None, found.values())))
 
 
 def _own(plans: _Plans, model: str | None, digest: str) -> _Plans:

@@ -6,7 +6,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -45,8 +45,10 @@ class _Weights:
     """One module's weights as they were at its last call, and the Sessions that were made of them."""
 
     contents: list[Hashable]
-    sessions: dict[tuple[int, int], Session]  # by the export's identity and the thread count
+    buffers: list[Any]  # held, so that no other tensor takes one's identity
     changes: int = 0  # in a row
+    # By the export's identity and the thread count. A text says why there is none.
+    sessions: dict[tuple[int, int], Session | str] = field(default_factory=dict)
 
 
 class _CompiledGraph:
@@ -111,23 +113,32 @@ class _CompiledGraph:
         if key not in weights.sessions:
             model = _with_weights(export, tensors)
             shapes = {name: tuple(feed.shape) for name, feed in zip(export.names, feeds, strict=False)}
-            plan = own_plan(model, threads, functools.partial(_problems, model, shapes))
-            weights.sessions[key] = Session(model, plan, threads)  # type: ignore[arg-type]
-        return weights.sessions[key]
+            try:
+                plan = own_plan(model, threads, functools.partial(_problems, model, shapes))
+                weights.sessions[key] = Session(model, plan, threads)  # type: ignore[arg-type]
+            except AutotuneError as error:
+                weights.sessions[key] = str(error)
+        if isinstance(session := weights.sessions[key], str):
+            raise Unsuitable(session)
+        return session
 
     def _current(self, tensors: Sequence[Any]) -> _Weights:
-        """The record of these tensors, which has no Sessions if their values have changed."""
-        identities = tuple(map(id, tensors))
-        contents = list(map(contents_of, tensors))
-        weights = self._by_tensors.get(identities)
-        if weights is None:
-            weights = self._by_tensors[identities] = _Weights(contents, {})
-            for tensor in tensors:
-                weakref.finalize(tensor, self._by_tensors.pop, identities, None)
-        elif weights.contents == contents:
-            weights.changes = 0
-        else:
-            weights = self._by_tensors[identities] = _Weights(contents, {}, weights.changes + 1)
+        """The record of these tensors, which has no Sessions if their values have changed.
+
+        A module is known by its parameters, since it may bind a buffer's name to a new tensor on every call.
+        """
+        parameters = [each for each in tensors if isinstance(each, torch.nn.Parameter)] or tensors
+        identities = tuple(map(id, parameters))
+        contents: list[Hashable] = [(id(each), contents_of(each)) for each in tensors]
+        earlier = self._by_tensors.get(identities)
+        if earlier and earlier.contents == contents:
+            earlier.changes = 0
+            return earlier
+        if earlier is None:
+            for parameter in parameters:
+                weakref.finalize(parameter, self._by_tensors.pop, identities, None)
+        buffers = [each for each in tensors if id(each) not in identities]
+        weights = self._by_tensors[identities] = _Weights(contents, buffers, earlier.changes + 1 if earlier else 0)
         return weights
 
 

@@ -48,6 +48,8 @@ class CapturedGraph:
         }
         if not self.tensors or not any(examples[place].dim() > 1 for place in self.weights):
             raise Unsuitable("it has no convolution or product of an input with weights")
+        if any(node.target is torch._assert_async for node in graph_module.graph.nodes):
+            raise Unsuitable("it asserts something of its values, which ONNX cannot")
         if sum(node.target is torch._C._set_grad_enabled for node in graph_module.graph.nodes) % 2:
             raise Unsuitable("it leaves gradients switched on or off")
 

@@ -55,7 +55,9 @@ def for_each_cpu(
 ) -> Iterator[LoadedModel]:
     """The model as each machine that has a plan would load it. With no plan, that is this machine."""
     loaded = load_model(model, weights)
-    paths = folder.all_in(plan, loaded.label, loaded.digest, threads) if plan and folder.is_folder(plan) else []
+    paths = []
+    if plan and folder.is_folder(plan):
+        paths = folder.all_in(plan, loaded.label, loaded.digest, threads, is_strict)
     here = Host.detect()
     chosen: Sequence[StrPath | None] = paths or [plan]
     for path in chosen:

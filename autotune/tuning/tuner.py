@@ -330,9 +330,10 @@ def _retrying_without_failures(scheduler: TaskScheduler, action: Callable[[], _T
         except CandidateError as error:
             if error.trial in failed or len(failed) == _MOST_FAILURES:
                 raise
-            warn(f"{error}: it is left out")
             failed.add(error.trial)
             scheduler.add_failure(error.trial)
+            scheduler.refuse_faulty_pins()
+            warn(f"{error}: it is left out")
 
 
 def _warn_of_unmeasured(

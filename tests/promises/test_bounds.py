@@ -5,6 +5,7 @@ import os
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from importlib.metadata import version
 
 import numpy as np
 import onnx
@@ -206,8 +207,10 @@ def test_deep_subgraphs_and_types(depth):
     for _ in range(depth):
         graph, kind = graph.node.add(op_type="If").attribute.add(name="then_branch").g, kind.sequence_type.elem_type
     graph.name, kind.tensor_type.elem_type = "last", 1
+    # Past its own limit, an older protobuf does not say why it cannot parse.
+    is_told = depth < 60 or tuple(map(int, version("protobuf").split(".")[:2])) >= (7, 37)
     for model in branching, typed:
-        with pytest.raises(AutotuneError, match="limit of 24"):
+        with pytest.raises(AutotuneError, match="limit of 24" if is_told else "limit of 24|damaged"):
             Session(model)
 
 

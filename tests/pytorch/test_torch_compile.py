@@ -144,12 +144,22 @@ def test_each_module_of_a_class_has_its_own_weights_until_it_is_freed(runs):
     assert not [each for each in gc.get_objects() if type(each).__name__ == "_Weights" and each.sessions]
 
 
-def test_weights_that_change_on_every_call_are_left_to_pytorch(runs, caplog):
+@pytest.mark.parametrize(
+    "change",
+    [lambda module: module.head.bias.add_(1), lambda module: setattr(module.norm, "running_mean", torch.randn(8))],
+)
+def test_weights_that_change_on_every_call_are_left_to_pytorch(runs, caplog, change):
     fast = compiled(module := Small())
     for _ in range(6):
-        module.head.bias.add_(1)
+        change(module)
         check(fast, module)
     assert (len(runs), caplog.text.count("weights change from each call")) == (3, 1)
+
+
+def test_an_assertion_on_values_still_fails():
+    exec("def checked(x):\n assert (x < 0).all(), 'too bright'\n return x", names := {})  # pytest would rewrite it
+    with pytest.raises((AssertionError, RuntimeError), match="too bright"):
+        compiled(Small(names["checked"]))(torch.randn(1, 3, 8, 8))
 
 
 def test_a_graph_break_gives_eager_s_answers(runs):

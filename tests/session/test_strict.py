@@ -57,6 +57,12 @@ def test_a_command_fails_on_a_stale_plan(plan, line):
     assert "needs a plan" in refusal(f"autotune {line} --strict")
 
 
+def test_compiling_a_folder_fails_if_one_cpu_s_plan_is_stale(plan):
+    replace(MISFITS["another CPU"](plan), digest="0" * 16).save("plans/")
+    plan.save("plans/")
+    assert "earlier 'm.onnx' for 'another'" in refusal(f"autotune {COMMANDS[0]} --strict --plan plans")
+
+
 def test_a_folder_with_no_plan_for_this_cpu_is_an_error(plan):
     MISFITS["another CPU"](plan).save("plans/")
     for line in COMMANDS[1:]:

@@ -271,7 +271,7 @@ def test_a_folder_serves_each_cpu_its_own_plan(plan, monkeypatch):
     session, feed = Session(MODEL, "plans"), {"x": image(1, 16, 12, 12)}
     assert error(session.run(None, feed)[0], expected(MODEL, feed)) < 1e-5
     assert {config.algorithm for config in configs_in_use(session)} == {"gemm"}
-    monkeypatch.setattr("autotune.jit.host._cpu_name", lambda: "Another CPU")
+    monkeypatch.setattr("autotune.system.backends.SYSTEM.cpu_name", lambda: "Another CPU")
     assert Session("m.onnx", "plans").plan == other
 
 

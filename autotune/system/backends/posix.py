@@ -116,7 +116,8 @@ class Posix(OperatingSystem):
         if status.st_uid in (os.geteuid(), _ROOT):
             return True
         # Another user's, as in an image. Under a folder such as /tmp, anyone could have put it there.
-        return not any(parent.stat().st_mode & stat.S_IWOTH for parent in path.resolve().parents)
+        folder = path if stat.S_ISDIR(status.st_mode) else path.parent
+        return not any(parent.stat().st_mode & stat.S_IWOTH for parent in folder.resolve().parents)
 
     @contextmanager
     def child(self, arguments: Sequence[str], **options: Any) -> Iterator[Child]:
