@@ -74,7 +74,7 @@ def test_a_session_starts_without_chardet(tmp_path):
     code = (
         "from sys import *; from autotune import *; Session(*argv[1:]); Session(argv[1]); print('chardet' in modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code, model, plan], cwd=ROOT) == b"False\n"
+    assert subprocess.check_output([sys.executable, "-c", code, model, plan], cwd=ROOT, text=True) == "False\n"
 
 
 def test_the_end_mark_of_dos_is_dropped(read):

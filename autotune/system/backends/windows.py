@@ -47,6 +47,9 @@ _NAP = ctypes.c_int64(-500)  # 50 microseconds from now, in units of 100 ns
 _GENERIC_READ, _SHARE_EVERYTHING, _OPEN_EXISTING = c_uint32(0x80000000), 7, 3
 _PF_ARM_V82_DP = 43
 _NO_ERROR_DIALOGS = 0x8003
+_FAULTS = 0xC0000005, 0xC000001D, 0xC0000094  # a bad address, an illegal instruction and a division by zero
+_THIS_PROCESS = c_void_p(-1)
+_NEXT_HANDLER = 0
 _CPU_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 
 # Records of GetLogicalProcessorInformationEx.
@@ -215,6 +218,17 @@ class Windows(OperatingSystem):
 
     def crash_quietly(self) -> None:
         _KERNEL.SetErrorMode(_NO_ERROR_DIALOGS)
+        _KERNEL.AddVectoredExceptionHandler(True, _FAULT_HANDLER)
+
+
+def _end_on_fault(records: Any) -> int:
+    """End the process before the stack is searched. Generated code has no unwind tables, so that might never end."""
+    if (code := records[0][0]) in _FAULTS:
+        _KERNEL.TerminateProcess(_THIS_PROCESS, c_uint32(code))
+    return _NEXT_HANDLER
+
+
+_FAULT_HANDLER = ctypes.WINFUNCTYPE(ctypes.c_long, ctypes.POINTER(ctypes.POINTER(c_uint32)))(_end_on_fault)
 
 
 def _crowds_have(path: Path, wanted: int) -> bool:
