@@ -257,7 +257,8 @@ clock = Clock({{0}})
 with clock.restoring():
     clock.hold(400000)
     print(flush=True)
-    time.sleep(300)
+    for _ in range(3000):  # a signal that comes just before a sleep does not end it
+        time.sleep(0.1)
 """
     with subprocess.Popen(
         [sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL

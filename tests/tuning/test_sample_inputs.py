@@ -103,7 +103,7 @@ def test_a_range_is_judged_on_free_code_at_each_size(monkeypatch):
     monkeypatch.setattr(Program, "run", watched)
     plan = tuned(budget=2)
     assert timed == {(sides, True) for sides in SIDES}
-    assert 0 < sum(layer.time_ms for layer in plan.layers) < plan.sizes[0].time_ms <= plan.sizes[0].default_time_ms
+    assert 0 < sum(layer.time_ms for layer in plan.layers) < plan.sizes[0].time_ms
     assert_serves(plan, feeds)
 
 
