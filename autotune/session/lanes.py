@@ -69,20 +69,31 @@ class Server:
         if lane is None and not self._may_wait():
             raise _reentered()
         lane = lane or self.lanes[next(self._turns) % len(self.lanes)]
-        with lane.lock:
-            if self._is_closed:
-                raise closed()
-            if lane.is_busy:
-                raise _reentered()
-            try:
-                lane.is_busy = True
-                with pinned(self._cpus) if self._cpus else nullcontext():
-                    lane.workspace = lane.workspace or self.code.workspace()
-                    return work(given, lane.workspace)
-            except MemoryError as error:
-                raise error if isinstance(error, AutotuneError) else limits.out_of_memory("this run") from None
-            finally:
-                lane.is_busy = False
+        free = fork_safety.not_held(lane.lock)
+        try:
+            with lane.lock:
+                return self._work_in(lane, work, given)
+        except BaseException:
+            # Python 3.14 can raise a signal's exception after `with` has taken a lock, and before it guards it.
+            for lock in free:
+                while fork_safety.is_held(lock):
+                    lock.release()
+            raise
+
+    def _work_in(self, lane: _Lane, work: Callable[[_Given, Workspace], _Result], given: _Given) -> _Result:
+        if self._is_closed:
+            raise closed()
+        if lane.is_busy:
+            raise _reentered()
+        try:
+            lane.is_busy = True
+            with pinned(self._cpus) if self._cpus else nullcontext():
+                lane.workspace = lane.workspace or self.code.workspace()
+                return work(given, lane.workspace)
+        except MemoryError as error:
+            raise error if isinstance(error, AutotuneError) else limits.out_of_memory("this run") from None
+        finally:
+            lane.is_busy = False
 
     def close(self) -> None:
         """It waits for the runs in flight if it safely can. Otherwise the last of them to drop it frees it."""

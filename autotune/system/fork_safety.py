@@ -33,9 +33,14 @@ def holds_any() -> bool:
     return any(is_held(lock) for lock in _LOCKS)
 
 
+def not_held(*others: Any) -> list[Any]:
+    """Those of these locks, and of the `others`, that this thread does not hold."""
+    return [lock for lock in (*others, *_LOCKS) if not is_held(lock)]
+
+
 def _take() -> None:
     """Take the locks before a fork. Python forks whatever a hook raises, so Ctrl-C must not cut the wait short."""
-    _TAKEN.locks = [lock for lock in _LOCKS if not is_held(lock)]
+    _TAKEN.locks = not_held()
     interruption = None
     for lock in _TAKEN.locks:
         while not is_held(lock):

@@ -103,6 +103,14 @@ def dropping_needs_no_collector():
     wait_for_threads(tasks)
 
 
+def _run_until_the_alarm(session, seconds):
+    """A function of its own, since in Python 3.14 a `try` misses an interruption at the end of a loop's turn."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        assert is_right(session)
+    time.sleep(0)
+
+
 def ctrl_c_at_any_moment():
     """While it compiles, starts its threads and runs."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -113,10 +121,7 @@ def ctrl_c_at_any_moment():
         with Session("free.onnx") as session:
             for _ in range(20):
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, 10 ** chance.uniform(-5, -1.7))
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
-                        assert is_right(session)
-                    time.sleep(0)
+                    _run_until_the_alarm(session, 10 ** chance.uniform(-5, -1.7))
                 except KeyboardInterrupt:
                     hits += 1
             with ThreadPoolExecutor(1) as pool:  # which a lock left held would stop
