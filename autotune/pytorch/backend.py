@@ -60,7 +60,7 @@ class _CompiledGraph:
         self._exports: list[Export] = []
         self._export_for: dict[Hashable, Export] = {}  # by the numbers' values and the feeds' shapes
         self._by_tensors: dict[tuple[int, ...], _Weights] = {}
-        self._failure: AutotuneError | None = None  # of an export, which is not tried again
+        self._failure = ""  # why an export failed, which is then not tried again
         self._log_once = functools.cache(_log_reason)
 
     def run(self, *arguments: Any) -> Sequence[Any]:
@@ -90,14 +90,14 @@ class _CompiledGraph:
 
     def _new_export(self, arguments: Sequence[Any]) -> Export:
         if self._failure:
-            raise Unsuitable(str(self._failure))
+            raise Unsuitable(self._failure)
         if len(self._exports) == _MOST_EXPORTS:
             raise Unsuitable("it needs an export for each of its sizes or numbers, and too many have come")
         try:
             with torch.inference_mode(False), torch.no_grad():
                 self._exports.append(self._captured.export(arguments))
         except AutotuneError as error:
-            self._failure = Unsuitable(str(error))
+            self._failure = str(error)
             raise
         _log.info(
             "exported a graph with inputs of shapes %s", [tuple(each.shape) for each in self._exports[-1].examples]

@@ -91,8 +91,7 @@ class NetworkRunner:
     def build_or_die(self, assignments: Sequence[Assignment]) -> list[BuiltProgram]:
         """Return each one's program, or raise `Died`."""
         builder = self._live_builder()
-        missing = [each for place, each in enumerate(assignments) if each not in assignments[:place]]
-        missing = [each for each in missing if not self._built(each)]
+        missing = [each for each in _distinct(assignments) if not self._built(each)]
         drafts = [self._sandbox.keep(ProgramBuilder.draft, builder, assignment) for assignment in missing]
         if drafts:
             self._sandbox.call(load_together, self._sandbox.runtime, drafts)
@@ -127,7 +126,7 @@ class NetworkRunner:
         self, assignments: Sequence[Assignment], deadline: float, tick: Callable[[], None], most: int = _MOST_ROUNDS
     ) -> list[Timing]:
         """Time the assignments in turn. Equal ones run as one."""
-        distinct = [each for place, each in enumerate(assignments) if each not in assignments[:place]]
+        distinct = _distinct(assignments)
         self.build(*distinct)
         return self.race_against([(self, assignment) for assignment in distinct], deadline, tick, most)
 
@@ -234,6 +233,10 @@ class NetworkRunner:
         shares = np.median(parts_ms, axis=0) + 1e-9
         cores = float(np.average(busy, weights=shares)) if busy else 1
         return Timing(program.assignment, parts, threads, parts_ms, self._energy.estimate.watts(cores), cores)
+
+
+def _distinct(assignments: Sequence[Assignment]) -> list[Assignment]:
+    return [each for place, each in enumerate(assignments) if each not in assignments[:place]]
 
 
 def _patience_for(network: TracedNetwork, feeds: int) -> float:
