@@ -183,7 +183,7 @@ class Pointer:
             raise TypeError(f"a vector of {value.element} cannot be stored as {self.element}: convert it")
         if used is None or used == value.lanes:
             self.fn.line(f"store {value.kind} {value.name}, ptr {self.name}, align {self.element.bytes}")
-        elif self.fn.target.isa == "avx512":
+        elif self.fn.target.isa == "avx512" and used > 1:  # with a mask of one lane, LLVM forgets to narrow the value
             name = f"llvm.masked.store.{intrinsic_suffix(value.lanes, self.element)}.p0"
             self.fn.external(name, "void", (value.kind, value.name), ("ptr", self._aligned), _mask(value.lanes, used))
         else:  # AVX2's masked store is microcoded on AMD
