@@ -4,6 +4,10 @@ Each function gives the target's own instruction if it has one for these lanes, 
 same result. So a kernel that is laid out for one CPU can be tested on any other.
 """
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from autotune.core.dtypes import INT8, INT16, INT32, UINT8, DType
 from autotune.jit.values import Vector, intrinsic_suffix, joined, llvm_type
 
@@ -32,12 +36,15 @@ _VPDPWSSD: _Instructions = {
     256: ("avxvnni", "x86.avx512.vpdpwssd.256"),
     512: ("avx512vnni", "x86.avx512.vpdpwssd.512"),
 }
+_PACKSSDW: _Instructions = {512: ("avx512bw", "x86.avx512.packssdw.512")}  # LLVM finds narrower packs by itself
+_PACKUSWB: _Instructions = {512: ("avx512bw", "x86.avx512.packuswb.512")}
 _SDOT: _Instructions = {128: ("dotprod", "aarch64.neon.sdot.v4i32.v16i8")}
 _TBX: _Instructions = {128: ("neon", "aarch64.neon.tbx4.v16i8")}
 
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low bits
 _ROW = 16  # bytes of a table that one shuffle can choose from
 _TABLE_BYTES = 256
+_PACKED_TOGETHER = 4  # the int32 lanes in 128 bits
 
 
 def _intrinsic(instructions: _Instructions, operand: Vector) -> str | None:
@@ -83,9 +90,22 @@ def saturated_pairs(unsigned: Vector, signed: Vector) -> Vector:
 
 def saturated(value: Vector, element: DType) -> Vector:
     """Int32 lanes, clamped to the range of a narrower type, in that type."""
+    lanes = value.fn.lanes
+    if element in (INT16, UINT8) and value.lanes * element.bytes == lanes * INT32.bytes:
+        parts = value.parts(lanes)
+        if _intrinsic(_PACKSSDW, parts[0]):
+            return _packed(parts)
     count = 2 ** (8 * element.bytes)
     least = -count // 2 if element.kind == "signed" else 0
     return value.at_least(least).at_most(least + count - 1).converted(element)
+
+
+def _packed(parts: Sequence[Vector]) -> Vector:
+    """Two registers of int32 as one of int16, or four as one of uint8. The shuffle undoes the packs' interleaving."""
+    words = [_call(_PACKSSDW[512][1], INT16, a, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    mixed = words[0] if len(words) == 1 else _call(_PACKUSWB[512][1], UINT8, *words)
+    places = np.arange(mixed.lanes).reshape(-1, len(parts), _PACKED_TOGETHER)
+    return mixed.shuffle(places.swapaxes(0, 1).ravel().tolist())
 
 
 def nearest(value: Vector) -> Vector:
