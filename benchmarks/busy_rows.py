@@ -17,7 +17,7 @@ from autotune.tuning.measure.paired import Margin
 from benchmarks.crowding import busy
 from benchmarks.tuning import race_sessions
 
-_BUSY_A_CORE = 3
+BUSY_A_CORE = 3
 _MOST_BEHIND = 0.02
 
 
@@ -37,7 +37,7 @@ def _plans(model: str, options: argparse.Namespace, folder: Path) -> dict[str, P
     plans = {}
     if not options.db:
         plans["tuned while busy"] = folder / "busy.json"
-        with busy(_BUSY_A_CORE * len(os.sched_getaffinity(0))):
+        with busy(BUSY_A_CORE * len(os.sched_getaffinity(0))):
             _tune(model, options.threads, options.busy_budget, rows, folder / "busy.json", options.stored_by)
     for budget in options.budgets:
         copy = folder / f"{budget}.db"

@@ -1,23 +1,23 @@
-"""Tune trained classifiers within error bounds, and compare them with float32 and with ONNX Runtime's quantiser."""
+"""Tune trained classifiers within error bounds, and compare them with float32 and the peers' narrow types."""
 
 import argparse
 import shutil
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 import autotune
 from autotune.cli.output.tables import render
 from autotune.core.arrays import Floats
 from autotune.graph.model import load_model
 from autotune.system import cores
-from autotune.tools.benchmark.engines import OURS
-from autotune.tools.benchmark.race import Entrant, Length, race
-from benchmarks.photos import Photos, logits, pixels, quantised, top1_percent
+from autotune.tools.benchmark.engines import OURS, Case, load
+from autotune.tools.benchmark.race import Entrant, Length, installed_peers, race
+from benchmarks.photos import Photos, pixels, quantised, top1_percent
 
 _COLUMNS = "network", "plan", "tuning_s", "error", "top-1", "time_ms", "x float32 plan"
 
@@ -49,16 +49,30 @@ def _rows(model: Path, options: argparse.Namespace) -> list[list[Any]]:
     entrants = {str(bound or "float32"): Entrant(OURS, str(path)) for bound, (path, _) in plans.items()}
     entrants["int8 file"] = Entrant(OURS, model=int8_file)
     entrants["int8 file, onnxruntime"] = Entrant("onnxruntime", model=int8_file)
+    if "openvino" in installed_peers():
+        entrants["openvino's default"] = Entrant("openvino", may_narrow=True)
     feed, outputs = {name: pixels(photos.evaluation[0])}, [port.name for port in loaded.outputs]
     length = Length(warmup=1, rounds=options.rounds)
     results = race(entrants, model, feed, outputs, threads, cores.first_cpus(threads), length)
 
+    def logits(entrant: Entrant) -> Floats:
+        file = str(entrant.model or model)
+        case = Case(
+            entrant.engine,
+            file,
+            [name],
+            outputs,
+            cores.usable_cores(),
+            cpus=[],
+            folder="",
+        )
+        run, _ = load(replace(case, plan=entrant.plan, may_narrow=entrant.may_narrow), feed)
+        return np.concatenate([run({name: pixels(path)})[0] for path in photos.evaluation])
+
     seconds = {str(bound or "float32"): spent for bound, (_, spent) in plans.items()}
-    expected, rows = logits(onnxruntime.InferenceSession(model), photos.evaluation), []
+    expected, rows = logits(Entrant("onnxruntime")), []
     for label, entrant in entrants.items():
-        file, is_ours = entrant.model or model, entrant.engine == OURS
-        session = autotune.Session(file, entrant.plan) if is_ours else onnxruntime.InferenceSession(file)
-        found = logits(session, photos.evaluation)
+        found = logits(entrant)
         accuracy = _error(found, expected), top1_percent(found, photos.evaluation)
         speed = np.median(results[label].times_ms), results["float32"].ratio_to(results[label])
         rows.append([model.stem, label, seconds.get(label), *accuracy, *np.round(speed, 2)])

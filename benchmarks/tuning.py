@@ -26,8 +26,8 @@ _PLANS = {
 }
 
 
-def _tune(model: str, threads: int, flags: str, plan: Path) -> float:
-    """Seconds from the command's start to its exit."""
+def timed_tuning(model: str, threads: int, flags: str, plan: Path) -> float:
+    """Seconds from the command's start to its exit, with an empty database and code cache."""
     plan.unlink(missing_ok=True)
     command = [sys.executable, "-m", "autotune", "tune", model, "--threads", str(threads), "-o", str(plan)]
     with tempfile.TemporaryDirectory() as home, plan.with_suffix(".log").open("w") as log:
@@ -76,7 +76,7 @@ def main() -> None:
         feed = {p.name: np.random.default_rng(0).standard_normal(p.default_shape() or (), np.float32) for p in ports}
         plans = {flags: options.folder / f"{Path(model).stem}-{name}.plan.json" for name, flags in _PLANS.items()}
         seconds = {
-            flags: _tune(model, options.threads, flags, plan)
+            flags: timed_tuning(model, options.threads, flags, plan)
             for flags, plan in plans.items()
             if "600" not in flags or not plan.exists()
         }

@@ -204,7 +204,7 @@ def test_the_choice_within_a_limit_is_near_the_best_of_all(seed):
 
 @pytest.mark.skipif(len(SYSTEM.allowed_cpus()) < 2, reason="needs two cores")
 def test_under_an_energy_plan_a_thread_sleeps_through_the_layers_that_leave_it_out():
-    model, feed = chain((1, 64, 160, 160), ((64, 3), (64, 3), (8, 1))), {"x": image(1, 64, 160, 160)}
+    model, feed = chain((1, 64, 160, 160), ((64, 3), (256, 3), (8, 1))), {"x": image(1, 64, 160, 160)}
     plan = autotune.tune(model, budget=0, threads=2, algorithms="direct")
     plan = replace(plan, layers=tuple(replace(layer, threads=1 + (n == 0)) for n, layer in enumerate(plan.layers)))
 

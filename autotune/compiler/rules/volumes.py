@@ -22,7 +22,7 @@ def as_slices(b: Builder, volume: Ref) -> Ref:
     """An image for each slice of each volume."""
     batch, depth, *plane = volume.shape
     view = volume.reshaped((batch * depth, *plane))
-    return view if view and view.is_dense_last else stacked(b, volume.rearranged([0, 1, 2, 3, None, 4]), copies=True)
+    return view if view and view.is_dense_last else _copied(b, volume.rearranged([0, 1, 2, 3, None, 4]))
 
 
 def from_slices(b: Builder, images: Ref, leading: Shape) -> Ref:
@@ -41,11 +41,13 @@ def depth_taps(b: Builder, volume: Ref, w: Window) -> Ref:
     return Ref.of(volume.tensor, (batch, w.out[0], height, width, w.kernel[0], channels), strides, volume.offset)
 
 
-def stacked(b: Builder, taps: Ref, copies: bool = False) -> Ref:
+def stacked(b: Builder, taps: Ref) -> Ref:
     """An image for each slice of `depth_taps`, with the taps' channels side by side."""
+    return as_slices(b, taps.rearranged([0, 1, 2, 3, 5])) if taps.shape[4] == 1 else _copied(b, taps)
+
+
+def _copied(b: Builder, taps: Ref) -> Ref:
     batch, depth, height, width, count, channels = taps.shape
-    if count == 1 and not copies:
-        return as_slices(b, taps.rearranged([0, 1, 2, 3, 5]))
     images = Ref.new((batch * depth, height, width, count * channels))
     b.write(b.reshape(images, taps.shape), taps)
     return images

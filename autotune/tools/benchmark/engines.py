@@ -38,6 +38,7 @@ class Case:
     plan: str | None = None
     package: str = ""  # the folder to import ours from
     feeds: int = 1  # several are a stream, whose sizes differ
+    may_narrow: bool = False
 
 
 def _ours(case: Case, feed: _NamedArrays) -> tuple[Inference, str]:
@@ -68,7 +69,8 @@ def _openvino(case: Case, feed: _NamedArrays) -> tuple[Inference, str]:
     model = core.read_model(case.model)
     if case.feeds == 1:
         model.reshape({name: list(array.shape) for name, array in feed.items()})
-    settings = {"INFERENCE_NUM_THREADS": case.threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    precision = {} if case.may_narrow else {"INFERENCE_PRECISION_HINT": "f32"}
+    settings = {"INFERENCE_NUM_THREADS": case.threads, **precision, "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     shapes = "static shapes" if case.feeds == 1 else "dynamic shapes"
     return lambda feed: list(request.infer(feed, share_inputs=True).to_tuple()), f"{_listed(settings)}, {shapes}"
@@ -194,6 +196,11 @@ def _answer(case: Case, run: Inference, feeds: list[_NamedArrays], question: dic
     return {"times_ms": timed(functools.partial(run, feeds[0]), *question["repeat"])}
 
 
+def load(case: Case, feed: _NamedArrays) -> tuple[Inference, str]:
+    """The case's engine, ready to run feeds like this one, and its settings in words."""
+    return _ENGINES[case.engine](case, feed)
+
+
 def _serve(case: Case) -> None:
     """Load the engine, then answer each question on standard input."""
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -202,7 +209,7 @@ def _serve(case: Case) -> None:
         psutil.Process().cpu_affinity(case.cpus)
     feeds = [_read_feed(case, number) for number in range(case.feeds)]
     try:
-        run, settings = _ENGINES[case.engine](case, feeds[0])
+        run, settings = load(case, feeds[0])
         print(json.dumps({"settings": settings}), file=answers)
         for line in sys.stdin:
             print(json.dumps(_answer(case, run, feeds, json.loads(line))), file=answers)

@@ -40,6 +40,7 @@ class Entrant(NamedTuple):
     plan: str | None = None
     package: str = str(Path(__file__).parents[3])
     model: Path | None = None  # in place of the race's, such as its quantised twin
+    may_narrow: bool = False  # whether OpenVINO keeps its default precision, which is bfloat16 on a CPU that has it
 
 
 @dataclass(frozen=True)
@@ -166,18 +167,19 @@ def _loaded(
         except ValueError:
             raise AutotuneError("only models whose inputs are all tensors of numbers can be compared") from None
         running: dict[str, _Contestant] = {}
-        for label, (engine, plan, package, own_model) in entrants.items():
+        for label, entrant in entrants.items():
             case = Case(
-                engine=engine,
-                model=str((own_model or model).absolute()),
+                engine=entrant.engine,
+                model=str((entrant.model or model).absolute()),
                 inputs=list(feeds[0]),
                 outputs=list(outputs),
                 threads=threads,
                 cpus=list(cpus),
                 folder=folder,
-                plan=plan,
-                package=package,
+                plan=entrant.plan,
+                package=entrant.package,
                 feeds=len(feeds),
+                may_narrow=entrant.may_narrow,
             )
             running[label] = _Contestant(label, case, stack)
         _each(running, _Contestant.start)
