@@ -10,8 +10,8 @@ from autotune.cli import options
 @click.command()
 @click.argument("model")
 @click.option("-o", "--output", "figure", metavar="FILE", help="A figure of layer by algorithm: .svg, .pdf or .png.")
-@click.option("--candidates", type=int, default=24, show_default=True, help="To time for each algorithm on each shape.")
-@click.option("--repeats", type=int, default=9, show_default=True, help="Races of the algorithms' best on each shape.")
+@click.option("--candidates", type=int, default=48, show_default=True, help="To time for each algorithm on each shape.")
+@click.option("--repeats", type=int, default=21, show_default=True, help="Races of the algorithms' best on each shape.")
 @click.option("--threads", type=int, help="For every layer.  [default: one for each usable core]")
 @click.option("--algorithms", metavar="LIST", help="Those to compare, of im2col,gemm,direct,winograd.  [default: all]")
 @click.option("--space", multiple=True, metavar="FILE", help="A TOML file that overrides knobs' values.")
@@ -32,7 +32,7 @@ def study(input_shapes: tuple[str, ...], format: str, **given: Any) -> None:
     \b
     Examples:
       autotune study resnet18 -o resnet18.pdf
-      autotune study model.onnx --threads 1 --repeats 15 --format csv
+      autotune study model.onnx --threads 1 --repeats 41 --format csv
     """
     from autotune.cli.output.tables import render_rows
     from autotune.tools.study.study import study
