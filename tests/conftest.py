@@ -52,7 +52,7 @@ def real_load():
 
 @pytest.fixture(scope="session", autouse=True)
 def workers_in_this_process():
-    """Tasks are pickled as ever, but run here, which is quicker and lets a test's patches reach them."""
+    """Tasks and results are pickled as ever, but run here, which is quicker and lets a test's patches reach them."""
     from autotune.system import workers
 
     def start(worker, prepare=None):

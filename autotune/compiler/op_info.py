@@ -6,10 +6,7 @@ from typing import Literal
 
 from autotune.compiler.executable import Executable
 from autotune.compiler.scheduling import Convolution
-from autotune.core.extents import (
-    Size,
-    now,
-)
+from autotune.core.extents import Size, now
 from autotune.core.problem import Config, FusedGroup, SizedProblem
 from autotune.graph.ops import (
     GridSample,
@@ -41,7 +38,7 @@ class OpInfo:
     config: Config | None = None
     threads: int = 1  # that have work in it
     flops: int | None = None  # a convolution's count as a direct one's. NumPy's are not known
-    schedule: Schedule | None = None
+    schedule: Schedule | None = None  # only at a fixed size, since a free one belongs to its process's compilation
 
 
 def op_info(op: Op, executable: Executable) -> OpInfo:
@@ -64,7 +61,8 @@ def op_info(op: Op, executable: Executable) -> OpInfo:
     )
     if isinstance(op, Convolution):
         name = " + ".join(member.name for member in op.members)
-        return replace(part, name=name, unit=op.unit, problem=op.problem, config=op.config, schedule=op.schedule)
+        schedule = None if any(member.shape.is_free for member in op.members) else op.schedule
+        return replace(part, name=name, unit=op.unit, problem=op.problem, config=op.config, schedule=schedule)
     return part
 
 

@@ -1,6 +1,7 @@
 """Running code that has not run before in a worker process, where a crash, a hang or a stray write costs little.
 
-Functions and their arguments are pickled. What is costly to make stays in the worker, and is known by a `Remote`.
+Functions, their arguments and their results are pickled. What is costly to make stays in the worker, and is known by a
+`Remote`. The caller's thread does all the unpickling, so that a fault in it cannot leave a worker waiting.
 """
 
 import concurrent.futures
@@ -71,7 +72,7 @@ def twice(attempt: Callable[[], _T]) -> _T:
 def report(progress: object) -> None:
     """From a task: tell the parent how far it has got, in case it dies."""
     if _lifeline:
-        _lifeline.send(progress)
+        _lifeline.send_bytes(pickle.dumps(progress))
 
 
 class Remote(Generic[_T]):
@@ -107,7 +108,7 @@ class WorkerProcess:
         host = self._ready_host()
         self._numbers -= dropped
         try:
-            result, notes = host.run(task, dropped, timeout_s)
+            answer = host.run(task, dropped, timeout_s)
         except AutotuneError as error:
             if not isinstance(error, MemoryError):
                 raise
@@ -115,11 +116,12 @@ class WorkerProcess:
         except Exception as error:
             death = _death_from(error)
         else:
+            result, notes = pickle.loads(answer)
             for note in notes:
                 warn(note)
             return result  # type: ignore[no-any-return]
         self.close()
-        death.last_report = host.last_report
+        death.last_report = pickle.loads(host.last_report) if host.last_report else None
         _log.debug("a worker gave no result: %s", death)
         raise death
 
@@ -155,12 +157,12 @@ class WorkerProcess:
 class _ThisProcess:
     """Runs the tasks where no process can be started."""
 
-    last_report = None
+    last_report = b""
 
     def failure_to_start(self) -> str | None:
         return None
 
-    def run(self, task: bytes, dropped: set[int], timeout_s: float | None) -> tuple[Any, list[str]]:
+    def run(self, task: bytes, dropped: set[int], timeout_s: float | None) -> bytes:
         return _run(task, dropped)
 
 
@@ -168,7 +170,7 @@ class _Spawned:
     """One life of a worker's process."""
 
     def __init__(self, prepare: Callable[[], object]) -> None:
-        self.last_report: Any = None
+        self.last_report = b""
         self._reports, self._far_end = multiprocessing.Pipe()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -187,7 +189,7 @@ class _Spawned:
             return str(error.__cause__ or error)
         return None
 
-    def run(self, task: bytes, dropped: set[int], timeout_s: float | None) -> tuple[Any, list[str]]:
+    def run(self, task: bytes, dropped: set[int], timeout_s: float | None) -> bytes:
         """A task that times out was `disturbed`, unless it had a processor all the while."""
         start, used_before = time.monotonic(), self._used_seconds()
         future = self._pool.schedule(_run, [task, dropped], timeout=timeout_s)
@@ -220,7 +222,7 @@ class _Spawned:
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self.last_report = self._reports.recv()
+                self.last_report = self._reports.recv_bytes()
 
 
 def _death_from(error: Exception) -> Died:
@@ -257,13 +259,13 @@ def _prepared(prepare: Callable[[], object]) -> int:
     return os.getpid()
 
 
-def _run(task: bytes, dropped: set[int]) -> tuple[Any, list[str]]:
-    """Return the task's result, and its warnings."""
+def _run(task: bytes, dropped: set[int]) -> bytes:
+    """Return the task's result and its warnings, pickled."""
     for number in dropped:
         del _kept[number]
     function, arguments = pickle.loads(task)
     with collected_warnings() as notes:
-        return function(*arguments), notes
+        return pickle.dumps((function(*arguments), notes))
 
 
 def _keep(number: int, factory: Callable[..., Any], *arguments: Any) -> None:

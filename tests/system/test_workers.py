@@ -51,6 +51,21 @@ def test_an_object_lasts_as_long_as_its_remote_and_its_process(worker):
         worker.call(len, kept)
 
 
+def test_what_cannot_be_unpickled_is_an_error_and_no_hang(worker):
+    class OneWay:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    def report_much():
+        for _ in range(100):
+            workers.report((OneWay(), bytes(10**5)))
+        return OneWay()
+
+    with pytest.raises(ValueError, match="no number"):
+        worker.call(report_much, timeout_s=60)
+    assert worker.call(len, "ab") == 2
+
+
 def test_a_task_that_waits_out_its_time_is_not_blamed(worker, real_load):
     with pytest.raises(Died) as caught:
         worker.call(time.sleep, 60, timeout_s=0.4)

@@ -107,6 +107,13 @@ def test_a_range_is_judged_on_free_code_at_each_size(monkeypatch):
     assert_serves(plan, feeds)
 
 
+def test_a_range_is_tuned_in_real_workers(real_workers):
+    feeds = sized()
+    plan = tuned(budget=2)
+    assert plan.sizes[0].time_ms > 0
+    assert_serves(plan, feeds)
+
+
 def test_each_branch_that_the_samples_take_is_tuned_and_timed():
     feeds = saved(branching(), [BRIGHT, BRIGHT, DARK])
     plan = tuned(budget=2)
