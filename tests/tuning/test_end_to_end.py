@@ -1,5 +1,6 @@
 """Choosing inside the network, on a runner whose times are made up."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -65,6 +66,9 @@ class Selection:
 
     def trade_offs(self, section, thread_counts):
         return [self.finalists[0], self.finalists[-1], self.finalists[0]]
+
+    def fastest_on(self, section, threads):
+        return self.finalists[0]
 
     def watts(self, section, entries):
         return {entry: [WATTS(config.threads) for _, config in entry] for entry in entries}
@@ -167,12 +171,24 @@ def test_a_deadline_that_nothing_meets_names_the_fastest_time():
         )
 
 
-def test_one_reading_is_one_sample_however_many_the_rounds():
-    timings = [
-        Timing({}, [], 1, np.ones((100, 1)), readings=[Reading("rapl", "", watts, 1, 1)]) for watts in (10.2, 10)
-    ]
-    margin = Margin.of(*(np.log(np.multiply(*timing.paired())) for timing in timings))
-    assert (margin.rounds, margin.is_win) == (1, False)
+@pytest.mark.parametrize("readings", [1, 5, 6])
+@pytest.mark.parametrize(("errors", "watts", "wins"), [([0.97, 1.03], 20, False), ([1], 10, True)])
+def test_readings_show_a_large_gain_however_few_and_never_one_that_is_their_error(
+    monkeypatch, readings, errors, watts, wins
+):
+    default, finalist = assignment(100, 60), assignment(100, 60.01)
+
+    def meter(runner, timings, *_):
+        powers = {True: [20], False: [watts * error for error in errors]}
+        series = (itertools.cycle(powers[timing.assignment == default]) for timing in timings)
+        return [
+            replace(timing, readings=[Reading("rapl", "package-0", next(each), 2, 0.1) for _ in range(readings)])
+            for timing, each in zip(timings, series, strict=True)
+        ]
+
+    monkeypatch.setattr(MadeUpRunner, "meter", meter)
+    outcome = compare([finalist], default, objective="energy")
+    assert (outcome.winner.assignment != default) == outcome.over_default.is_win == wins
 
 
 def test_the_interval_holds_the_true_margin_19_times_in_20():

@@ -44,6 +44,10 @@ class Margin(NamedTuple):
     def is_loss(self) -> bool:
         return self.reversed().is_win
 
+    def widened(self, error: float) -> "Margin":
+        """Allow for a relative error that all the rounds share."""
+        return self._replace(low=(1 + self.low) / (1 + error) - 1, high=(1 + self.high) * (1 + error) - 1)
+
     def reversed(self) -> "Margin":
         median, low, high = (1 / (1 + figure) - 1 for figure in (self.median, self.high, self.low))
         return Margin(median, low, high, self.rounds)

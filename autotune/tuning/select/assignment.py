@@ -51,6 +51,11 @@ class Selection:
         by_time = (replace(self, objective=OBJECTIVES["time"], most_threads=count) for count in thread_counts[::-1])
         return [selection.assignment(section, 0) for selection in (self, *by_time)]
 
+    def fastest_on(self, section: Section, threads: int) -> Assignment:
+        """Return the fastest within a thread count, guesses and all. It is to be metered whole, not by its layers."""
+        by_time = replace(self, objective=OBJECTIVES["time"], by_readings=False)
+        return replace(by_time, takes_guesses=True, most_threads=threads).assignment(section, 0)
+
     def watts(self, section: Section, choices: Iterable[GroupChoice]) -> dict[GroupChoice, list[float]]:
         """Return the power of each unit of rival choices. Where readings decide, a choice that lacks one is omitted."""
         rows = {choice: self._evaluated(section, choice) for choice in choices}

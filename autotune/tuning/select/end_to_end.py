@@ -22,7 +22,7 @@ from autotune.tuning.context import BUSY_ADVICE
 from autotune.tuning.groups import GroupChoice, LayerGroup, assignment_of
 from autotune.tuning.measure.load_monitor import BusyError
 from autotune.tuning.measure.network_runner import NetworkRunner
-from autotune.tuning.measure.paired import Margin, cheapest, surely_cheapest
+from autotune.tuning.measure.paired import FEWEST_ROUNDS, Margin, cheapest, surely_cheapest
 from autotune.tuning.measure.timing import Timing
 from autotune.tuning.select import latency_limit
 from autotune.tuning.select.assignment import Selection
@@ -36,6 +36,7 @@ ChoiceCheck = Callable[[Iterable[tuple[FusedGroup, Config]]], None]  # raises Ca
 _MOST_CHALLENGERS = 3  # where energy decides: the mix, the best whole finalist, and the fastest on one thread
 _LEAST_LAYER_GAIN = 0.02  # a layer's time differs by nearly this between two builds
 _READINGS_TO_RECORD = 3  # of the winner, where energy does not decide
+_READING_ERROR = 0.05  # assumed of two programs' ratio of power, where the readings are too few to show it
 _AIMS = 0.98, 0.9  # of a latency limit. The second is for when the first misses it after all
 _ATTEMPTS_TO_MEET = 3
 
@@ -95,7 +96,7 @@ class NetworkComparison:
         baselines = [default, existing] if existing else [default]
         self._sure: Assignment | None = None  # the baseline, with the choices that clearly beat its own in screening
         run_seconds = first.total_ms / 1e3
-        readings = len(baselines) + _MOST_CHALLENGERS if self._energy_decides else _READINGS_TO_RECORD
+        readings = FEWEST_ROUNDS * (len(baselines) + _MOST_CHALLENGERS) if self._energy_decides else _READINGS_TO_RECORD
         races_end = budget.racing_deadline(deadline, readings * self._runner.reading_seconds, self._energy_decides)
         races_end -= budget.checking_seconds([group.joined.flops for group in self._section.layer_groups])
 
@@ -130,7 +131,8 @@ class NetworkComparison:
         finalists = self._build_affordable(wanted, 1, len(baselines), run_seconds, deadline)
         _log.info("there is time for %d distinct finalists", len(finalists))
         # Only the whole network shows what the other operations and the waits of idle threads cost.
-        single_threaded = self._trade_offs()[-1:] if self._energy_decides else []
+        fewest = self._runner.thread_counts[0]
+        single_threaded = [self._selection.fastest_on(self._section, fewest)] if self._energy_decides else []
         round_seconds = 2 * self._runner.turn_seconds(run_seconds)
         if len(finalists) == 1 and not existing and not budget.can_build_and_race(deadline, 0, round_seconds):
             return [*finalists, *single_threaded]
@@ -164,13 +166,10 @@ class NetworkComparison:
                 self._tick()
         return built
 
-    def _trade_offs(self) -> list[Assignment]:
-        return self._selection.trade_offs(self._section, self._runner.thread_counts)
-
     def _race_within_limit(self, baselines: list[Assignment], run_seconds: float, races_end: float) -> list[Timing]:
         """Race the most frugal assignment, the fastest, and mixes that should just meet the latency limit."""
         deadline = budget.screening_deadline(races_end, has_latency_limit=True)
-        trade_offs = self._trade_offs()
+        trade_offs = self._selection.trade_offs(self._section, self._runner.thread_counts)
         frugal, fastest = trade_offs[:2]
         built = self._build_affordable(trade_offs, 2, len(baselines), run_seconds, deadline)
         timings = self._runner.race([*built, *baselines], deadline, self._tick)
@@ -260,14 +259,20 @@ class NetworkComparison:
         return self._selection.allows(self._section, assignment.items())
 
     def _log_costs(self, timing: Timing) -> Column:
-        times, watts = timing.paired()
+        times, watts = (timing.totals_ms, timing.watts) if _has_few_readings(timing) else timing.paired()
         return np.asarray(self._objective.log_cost(np.log(times), watts))
 
     def _cheapest(self, timings: Sequence[Timing]) -> Timing:
         return timings[cheapest([self._log_costs(timing) for timing in timings])]
 
     def _margin(self, rival: Timing, ours: Timing) -> Margin:
-        return Margin.of(self._log_costs(rival), self._log_costs(ours))
+        margin = Margin.of(self._log_costs(rival), self._log_costs(ours))
+        return margin.widened(_READING_ERROR) if _has_few_readings(ours) else margin
+
+
+def _has_few_readings(timing: Timing) -> bool:
+    """Return whether it has readings, but too few for an interval of their own."""
+    return 0 < len(timing.readings) < FEWEST_ROUNDS
 
 
 def _timing_of(assignment: Assignment, timings: Sequence[Timing]) -> Timing:
