@@ -20,6 +20,9 @@ from autotune.kernels.registry import ALGORITHMS, refusal, useful_threads
 
 Algorithms = tuple[str, ...] | None  # those that a plan was held to, or None for all
 
+# An algorithm that is not local makes every run check its inputs and outputs, which costs more than a tiny layer saves.
+_LEAST_MIXING_FLOPS = 1e6
+
 
 def default_config(
     problem: SizedProblem, threads: int, target: Target, machine: Machine, algorithms: Algorithms = None
@@ -58,6 +61,8 @@ def _scores(pool: CandidateSet) -> NDArray[np.float64]:
 def _contenders(problem: SizedProblem, algorithms: Algorithms) -> list[str]:
     """The algorithms to weigh. The stand-in takes a single layer that none of them can."""
     usual = [name for name, algorithm in ALGORITHMS.items() if algorithm.is_default_candidate]
+    if problem.flops < _LEAST_MIXING_FLOPS:
+        usual = [name for name in usual if ALGORITHMS[name].is_local]
     able = [name for name in algorithms or usual if name in ALGORITHMS and not refusal(name, problem)]
     return able or ([STAND_IN] if len(problem.chain) == 1 else [])
 

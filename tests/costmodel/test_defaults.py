@@ -42,3 +42,10 @@ def test_every_shape_has_a_legal_one(isa):
         config = default_config(each, threads := 1 + number % 5, target, machine)
         assert schedule(each, config, target)
         assert config.threads <= threads
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_tiny_layer_gets_winograd_only_when_asked(threads):
+    tiny, target = problem("1x129x1x4->128 k1x3 p0,1,0,1"), named_target("avx2")
+    assert default_config(tiny, threads, target, MACHINE).algorithm == "direct"
+    assert default_config(tiny, threads, target, MACHINE, ("winograd",)).algorithm == "winograd"
