@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from autotune.core.problem import Config, SizedProblem
 from autotune.costmodel.analytic import Column
 from autotune.costmodel.candidates import Candidate
@@ -11,11 +13,13 @@ from autotune.costmodel.features import domain_of, features
 from autotune.costmodel.hardware import Hardware
 from autotune.costmodel.model import CostModel, Prediction
 from autotune.costmodel.space import Space, own_config
+from autotune.kernels.registry import ALGORITHMS
 
 _MOST_SWEEPS = 4
 _UNBLOCKED = 512  # the size that a knob's 0 counts as, in the distance between two values
 # Where the model has not been trained, an algorithm's own blocking stands unless another seems this much quicker.
 _BENEFIT_OF_THE_RULE = 0.06
+_UNTUNED_HANDICAP = 100.0  # more than any two candidates differ by
 
 
 class CandidateSet:
@@ -71,6 +75,12 @@ class CandidateSet:
             self._prediction = old.followed_by(parts) if old else parts
         assert self._prediction
         return self._prediction
+
+    def untuned_handicaps(self) -> Column:
+        """What to add to the logarithms of time, so that a candidate that needs a tuning comes last."""
+        configs = (candidate.config for candidate in self.candidates)
+        suits = [ALGORITHMS[each.algorithm].suits_untuned(self.problem, each.params) for each in configs]
+        return np.where(suits, 0.0, _UNTUNED_HANDICAP)
 
     def cautious(self) -> Column:
         """Each time as it may well turn out. The best of many bare predictions would be the most mistaken."""

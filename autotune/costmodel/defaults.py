@@ -20,9 +20,6 @@ from autotune.kernels.registry import ALGORITHMS, refusal, useful_threads
 
 Algorithms = tuple[str, ...] | None  # those that a plan was held to, or None for all
 
-# An algorithm that is not local makes every run check its inputs and outputs, which costs more than a tiny layer saves.
-_LEAST_MIXING_FLOPS = 1e6
-
 
 def default_config(
     problem: SizedProblem, threads: int, target: Target, machine: Machine, algorithms: Algorithms = None
@@ -52,17 +49,12 @@ def shortlist(problem: SizedProblem, threads: int, hardware: Hardware, algorithm
 
 
 def _scores(pool: CandidateSet) -> NDArray[np.float64]:
-    """The cautious times, and infinity for a candidate that only a tuning may choose."""
-    configs = (candidate.config for candidate in pool.candidates)
-    suits = [ALGORITHMS[each.algorithm].suits_untuned(pool.problem, each.params) for each in configs]
-    return np.where(suits, pool.cautious(), np.inf)
+    return pool.cautious() + pool.untuned_handicaps()
 
 
 def _contenders(problem: SizedProblem, algorithms: Algorithms) -> list[str]:
     """The algorithms to weigh. The stand-in takes a single layer that none of them can."""
     usual = [name for name, algorithm in ALGORITHMS.items() if algorithm.is_default_candidate]
-    if problem.flops < _LEAST_MIXING_FLOPS:
-        usual = [name for name in usual if ALGORITHMS[name].is_local]
     able = [name for name in algorithms or usual if name in ALGORITHMS and not refusal(name, problem)]
     return able or ([STAND_IN] if len(problem.chain) == 1 else [])
 

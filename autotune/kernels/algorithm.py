@@ -123,7 +123,7 @@ class Algorithm(ABC):
         """
 
     def suits_untuned(self, problem: SizedProblem, params: Params) -> bool:
-        """Whether these values are precise enough to use without a tuning, which would check the network's outputs."""
+        """Whether these values may be chosen by a prediction alone, with no timing and no check of the outputs."""
         return True
 
     def fault(self, knob: str, value: object) -> str | None:

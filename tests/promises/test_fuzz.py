@@ -17,8 +17,9 @@ def test_mutated_inputs_give_results_or_our_errors():
 
 def test_faults_are_caught():
     cases = """
-import os, fuzzing, autotune
-uses = lambda: 1 / 0, os.abort, lambda: sum(range(10**15)), lambda: bytearray(2**32), lambda: autotune.Session(1), int
+import os, fuzzing
+from autotune import Session  # here, so that no case's second goes on importing it
+uses = lambda: 1 / 0, os.abort, lambda: sum(range(10**15)), lambda: bytearray(2**32), lambda: Session(1), int
 for outcome, detail in fuzzing.outcomes([(lambda _, use=use: use, 0) for use in uses], seconds=1):
     print(outcome, *detail.splitlines()[-1:])
 """

@@ -243,7 +243,7 @@ class Task:
         if not self.is_measured:
             indices = self.untried()
             log_times = self._predicted_log_times(self.candidate_set)[indices]
-            cautious = self._cautious_log_times()[indices]
+            cautious = (self._cautious_log_times() + self.candidate_set.untuned_handicaps())[indices]
         else:
             indices = self.timed()
             log_times = self._denoised_log_times()

@@ -16,6 +16,7 @@ from autotune.kernels.gemm.blocking import Grid, Tiling, default_tile
 from autotune.kernels.layout import Split, ceil_div
 
 _MOST_SIGNAL_POINTS = 6
+_LEAST_UNTUNED_FLOPS = 1e6  # a smaller layer saves less than it costs to check each run's inputs for outliers
 _TILES_PER_READ = 14  # reading a weight from memory takes about as long as multiplying it into this many tiles
 
 
@@ -78,6 +79,8 @@ class Winograd(Algorithm):
 
     def suits_untuned(self, problem: SizedProblem, params: Params) -> bool:
         """Networks that make audio magnify rounding errors into shifts of phase, so a signal gets small tiles."""
+        if problem.flops < _LEAST_UNTUNED_FLOPS:
+            return False
         shape = problem.shape
         is_signal = shape.in_height == shape.kernel_height == 1 and problem.dtype != INT8
         outputs = knobs.pair(params["m"])[1]
